@@ -1,0 +1,55 @@
+//! What the algorithms need of a transport: frames between nodes, and frames inside one.
+//!
+//! Both ends know a frame's length from the call's signature, which the transport adds and checks.
+
+use super::Signature;
+use crate::topology::{LocalRank, Rank};
+use std::task::Poll;
+
+/// Why a frame cannot move.
+#[derive(Debug)]
+pub(crate) enum Fault {
+    /// That rank is gone.
+    Closed(Rank),
+    /// That rank's frame belongs to another call.
+    Mismatch(Rank, Signature),
+    /// This rank cannot go on, for the reason given.
+    Local(String),
+    /// Nothing has moved for too long.
+    TimedOut,
+    /// The call has failed on another rank.
+    Cancelled,
+}
+
+/// One attempt to move a frame. While it is pending, it is repeated with the same arguments.
+pub(crate) type Step<T = ()> = Poll<Result<T, Fault>>;
+
+/// Frames to and from ranks of other nodes, in order for each pair. It may hold only one.
+pub(crate) trait Link {
+    fn send(&self, to: Rank, frame: &[u8]) -> Step;
+    fn recv(&self, from: Rank, frame: &mut [u8]) -> Step;
+}
+
+/// Whom a frame on a [`Board`] is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Lane {
+    To(LocalRank),
+    /// Every other rank of the node, each of which must take it.
+    All,
+}
+
+/// Frames between the ranks of a node, in order for each lane. They are read where they lie.
+pub(crate) trait Board {
+    fn post(&self, lane: Lane, frame: &[u8]) -> Step;
+
+    /// Copies out the next frame that `from` has posted on `lane`.
+    fn take(&self, from: LocalRank, lane: Lane, frame: &mut [u8]) -> Step;
+
+    /// Lends `read` the next frame of every other rank at once, and then takes them.
+    fn take_each(
+        &self,
+        lane: Lane,
+        len: usize,
+        read: impl for<'a> FnOnce(&'a dyn Fn(LocalRank) -> &'a [u8]),
+    ) -> Step;
+}

@@ -1,0 +1,28 @@
+//! The few combinators that the algorithms need.
+
+use super::{Fault, Step};
+use std::{future::poll_fn, pin::pin, task::Poll};
+
+/// Repeats `attempt` until it is no longer pending.
+pub(super) fn retry(mut attempt: impl FnMut() -> Step) -> impl Future<Output = Result<(), Fault>> {
+    poll_fn(move |_| attempt())
+}
+
+pub(super) fn until(ready: impl Fn() -> bool) -> impl Future<Output = ()> {
+    poll_fn(move |_| if ready() { Poll::Ready(()) } else { Poll::Pending })
+}
+
+/// Runs two futures at once, until both end or one fails.
+pub(super) async fn both(
+    first: impl Future<Output = Result<(), Fault>>,
+    second: impl Future<Output = Result<(), Fault>>,
+) -> Result<(), Fault> {
+    let (mut first, mut second) = (pin!(first), pin!(second));
+    let mut done = (false, false);
+    poll_fn(|cx| {
+        done.0 = done.0 || first.as_mut().poll(cx)?.is_ready();
+        done.1 = done.1 || second.as_mut().poll(cx)?.is_ready();
+        if done == (true, true) { Poll::Ready(Ok(())) } else { Poll::Pending }
+    })
+    .await
+}

@@ -1,0 +1,132 @@
+//! [`HeterParallelContext`]: reads the environment, and joins the layers above.
+#![forbid(unsafe_code)]
+
+mod buffer;
+mod collective_calls;
+mod engine;
+mod environment;
+mod interface;
+mod log;
+mod options;
+
+pub use buffer::{Buffer, BufferMut};
+pub use options::Options;
+
+use crate::{
+    control::{ContextId, Invitation, Job, Membership, Token, Venue},
+    error::Result,
+    topology::{Layout, ParallelStrategy, Rank},
+};
+use engine::Engine;
+use environment::Environment;
+use std::{
+    fmt,
+    sync::{Arc, Mutex},
+};
+
+/// This process's part in a job: the ranks that it reduces with, and the links to them.
+///
+/// Every rank must make the same collective calls in the same order. A call returns once its result
+/// is complete. After an error between ranks its output is unspecified, and every later call gives
+/// the same error.
+///
+/// ```
+/// use tierce::{HeterParallelContext, ReduceOp};
+///
+/// let ctx = HeterParallelContext::from_env()?;
+/// let mut gradients = vec![0.5f32; 1000];
+/// ctx.all_reduce(&mut gradients, ReduceOp::Avg)?;
+/// # Ok::<(), tierce::Error>(())
+/// ```
+pub struct HeterParallelContext {
+    rank: Rank,
+    /// By IP address alone.
+    nodes: Layout,
+    engine: Mutex<Engine>,
+}
+
+impl HeterParallelContext {
+    /// Joins the job that `strategy` lists, and waits for its other ranks.
+    ///
+    /// # Errors
+    /// If a `TIERCE_` variable is bad, the endpoint's port is busy, the ranks' lists differ, or
+    /// some rank has not come within the timeout.
+    pub fn new(strategy: ParallelStrategy) -> Result<Self> {
+        Self::new_with(strategy, Options::default())
+    }
+
+    /// As [`new`](Self::new), with options that override the variables.
+    pub fn new_with(strategy: ParallelStrategy, options: Options) -> Result<Self> {
+        let (rank, world_size) = (Rank(strategy.rank()), strategy.world_size());
+        Self::join(rank, world_size, Venue::Listed(strategy.endpoints), options)
+    }
+
+    /// Joins the job that a launcher has described in `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and
+    /// `MASTER_PORT`, and waits for its other ranks. Without a launcher, it is a world of one.
+    ///
+    /// # Errors
+    /// If a variable is bad, rank 0's port is busy, or some rank has not come within the timeout.
+    pub fn from_env() -> Result<Self> {
+        Self::from_env_with(Options::default())
+    }
+
+    /// As [`from_env`](Self::from_env), with options that override the variables.
+    pub fn from_env_with(options: Options) -> Result<Self> {
+        let (rank, world_size, venue) = Environment::of_process().placement(options.port)?;
+        Self::join(rank, world_size, venue, options)
+    }
+
+    fn join(rank: Rank, world_size: usize, venue: Venue, options: Options) -> Result<Self> {
+        let environment = Environment::of_process();
+        let settings = environment.settings(options)?;
+        let invitation = Invitation {
+            identity: environment.identity(),
+            token: Token::new(&settings.token),
+            rank,
+            world_size,
+            venue,
+            interface: settings.interface,
+            timeout: settings.timeout,
+            peer_timeout: settings.peer_timeout,
+        };
+        let job = Arc::new(Job::join(invitation, settings.log.clone())?);
+        let seats = job.seats().to_vec();
+        let members = (0..world_size).map(Rank).collect();
+        let membership = Membership::open(job, ContextId::WORLD, members, settings.timeout)?;
+        let nodes = Layout::by_key(seats.iter().map(|seat| seat.address.ip()));
+        let engine = tracing::dispatcher::with_default(&settings.log, || {
+            Engine::start(membership, rank, &seats, &nodes)
+        })?;
+        Ok(Self { rank, nodes, engine: Mutex::new(engine) })
+    }
+
+    /// This process's place among the ranks, from 0.
+    pub fn rank(&self) -> usize {
+        self.rank.0
+    }
+
+    /// The number of ranks.
+    pub fn world_size(&self) -> usize {
+        self.nodes.world_size()
+    }
+
+    /// This process's place among the ranks of its node, from 0.
+    pub fn local_rank(&self) -> usize {
+        self.nodes.local_rank(self.rank).0
+    }
+
+    /// The number of nodes, which is the number of distinct IP addresses.
+    pub fn node_count(&self) -> usize {
+        self.nodes.node_count()
+    }
+}
+
+impl fmt::Debug for HeterParallelContext {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HeterParallelContext")
+            .field("rank", &self.rank())
+            .field("world_size", &self.world_size())
+            .field("node_count", &self.node_count())
+            .finish_non_exhaustive()
+    }
+}

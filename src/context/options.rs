@@ -1,0 +1,46 @@
+//! Settings that a program can give in place of variables.
+
+use std::{fmt, time::Duration};
+
+/// A twin for each `TIERCE_` variable. One that is set overrides its variable.
+///
+/// ```
+/// let mut options = tierce::Options::default();
+/// options.timeout = Some(std::time::Duration::from_secs(60));
+/// let ctx = tierce::HeterParallelContext::from_env_with(options)?;
+/// # Ok::<(), tierce::Error>(())
+/// ```
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// `TIERCE_IFACE`: the interface, address or CIDR block at which this rank is reached. By
+    /// default, the address that routes to rank 0.
+    pub iface: Option<String>,
+    /// `TIERCE_PORT`: where rank 0 listens. By default `MASTER_PORT`, or the port after it under
+    /// `torchrun`, which holds that one.
+    pub port: Option<u16>,
+    /// `TIERCE_TIMEOUT`: how long to wait for live ranks to join, or to enter a call. 600 seconds
+    /// by default.
+    pub timeout: Option<Duration>,
+    /// `TIERCE_PEER_TIMEOUT`: the silence after which a rank is lost. 30 seconds by default. Rank
+    /// 0's value holds for the job.
+    pub peer_timeout: Option<Duration>,
+    /// `TIERCE_TOKEN`: the job's secret, which every connection must prove.
+    pub token: Option<String>,
+    /// `TIERCE_LOG`: what goes to standard error, such as `debug` or `tierce::control=info`. By
+    /// default, warnings, or everything to the program's own `tracing` subscriber if it has one.
+    pub log: Option<String>,
+}
+
+/// Leaves the token out.
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Options")
+            .field("iface", &self.iface)
+            .field("port", &self.port)
+            .field("timeout", &self.timeout)
+            .field("peer_timeout", &self.peer_timeout)
+            .field("log", &self.log)
+            .finish_non_exhaustive()
+    }
+}

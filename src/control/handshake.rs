@@ -1,0 +1,169 @@
+//! Both ends of a connection state their version, and prove the job's token without showing it.
+//!
+//! The listener greets with a challenge. The caller greets with its own and with its proof, so a
+//! stranger learns nothing to guess from. The listener then gives its proof, or zeros to refuse.
+
+use super::{
+    machine::random,
+    message::{Hello, Reply},
+    socket::Socket,
+};
+use bytemuck::{Pod, Zeroable, bytes_of, bytes_of_mut};
+use hmac::{Hmac, Mac};
+use sha2::Sha256;
+use socket2::SockAddr;
+use std::{collections::VecDeque, io, sync::Arc, time::Duration};
+use tokio::{sync::mpsc, task::JoinHandle, time::timeout};
+
+const MAGIC: [u8; 6] = *b"tierce";
+/// Covers the control messages, the frames, the shared memory and the rule that cuts pieces.
+const VERSION: u16 = 1;
+/// Past this many connections that have proved nothing, the oldest is dropped. Ranks call again.
+const MAX_UNPROVEN: usize = 256;
+const PROOF_TIMEOUT: Duration = Duration::from_secs(20);
+
+type Proof = [u8; 32];
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Greeting {
+    magic: [u8; 6],
+    version: [u8; 2],
+    challenge: [u64; 2],
+}
+
+impl Greeting {
+    fn new() -> Self {
+        Self { magic: MAGIC, version: VERSION.to_le_bytes(), challenge: [random(), random()] }
+    }
+
+    async fn read(socket: &Socket) -> Result<Self, Failure> {
+        let mut greeting = Self::zeroed();
+        socket.read_exact(bytes_of_mut(&mut greeting)).await?;
+        if greeting.magic == MAGIC { Ok(greeting) } else { Err(Failure::NotTierce) }
+    }
+
+    fn check_version(&self) -> Result<(), Failure> {
+        let version = u16::from_le_bytes(self.version);
+        if version == VERSION { Ok(()) } else { Err(Failure::Version(version)) }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Failure {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("it is not a tierce rank: another program holds that port")]
+    NotTierce,
+    #[error(
+        "it speaks protocol version {0} and this rank {VERSION}: use one release of tierce everywhere"
+    )]
+    Version(u16),
+    #[error("the tokens differ: it belongs to another job, or TIERCE_TOKEN is wrong on one side")]
+    Token,
+    #[error("it runs as another user")]
+    User,
+}
+
+/// The job's secret, which may be empty.
+#[derive(Clone)]
+pub(crate) struct Token(Arc<str>);
+
+impl Token {
+    pub(crate) fn new(secret: &str) -> Self {
+        Self(secret.into())
+    }
+
+    fn proof(&self, role: &str, listener: &Greeting, caller: &Greeting) -> Hmac<Sha256> {
+        let mac = Hmac::<Sha256>::new_from_slice(self.0.as_bytes()).expect("HMAC takes any key");
+        mac.chain_update(role).chain_update(bytes_of(listener)).chain_update(bytes_of(caller))
+    }
+
+    /// Connects, and completes the handshake.
+    pub(super) async fn call(&self, address: &SockAddr) -> Result<Socket, Failure> {
+        let socket = Socket::connect(address).await?;
+        if socket.is_another_users() {
+            return Err(Failure::User);
+        }
+        let (listener, caller) = (Greeting::read(&socket).await?, Greeting::new());
+        let proof = self.proof("caller", &listener, &caller).finalize().into_bytes();
+        socket.write_all(&[bytes_of(&caller), &proof].concat()).await?;
+        listener.check_version()?;
+        let mut answer = Proof::default();
+        socket.read_exact(&mut answer).await?;
+        self.proof("listener", &listener, &caller)
+            .verify_slice(&answer)
+            .map_err(|_| Failure::Token)?;
+        Ok(socket)
+    }
+
+    /// Calls, says what for, and waits for the reply.
+    pub(super) async fn ask(
+        &self,
+        address: &SockAddr,
+        hello: &Hello,
+    ) -> Result<(Socket, Reply), Failure> {
+        let socket = self.call(address).await?;
+        socket.send(hello).await?;
+        let reply = socket.receive(&mut Vec::new()).await?;
+        Ok((socket, reply))
+    }
+
+    async fn answer(&self, socket: &Socket) -> Result<(), Failure> {
+        if socket.is_another_users() {
+            return Err(Failure::User);
+        }
+        let listener = Greeting::new();
+        socket.write_all(bytes_of(&listener)).await?;
+        let caller = Greeting::read(socket).await?;
+        caller.check_version()?;
+        let mut proof = Proof::default();
+        socket.read_exact(&mut proof).await?;
+        if self.proof("caller", &listener, &caller).verify_slice(&proof).is_err() {
+            socket.write_all(&Proof::default()).await?;
+            return Err(Failure::Token);
+        }
+        Ok(socket
+            .write_all(&self.proof("listener", &listener, &caller).finalize().into_bytes())
+            .await?)
+    }
+
+    /// Passes on each caller that proves the token, with what it wants. Others hold up nobody.
+    pub(super) async fn admit(self, listener: Socket, arrivals: mpsc::Sender<(Socket, Hello)>) {
+        let mut unproven = VecDeque::<JoinHandle<()>>::new();
+        loop {
+            match listener.accept().await {
+                Ok(socket) => {
+                    unproven.retain(|task| !task.is_finished());
+                    unproven
+                        .drain(..unproven.len().saturating_sub(MAX_UNPROVEN - 1))
+                        .for_each(|t| t.abort());
+                    unproven.push_back(tokio::spawn(self.clone().vet(socket, arrivals.clone())));
+                    tokio::task::yield_now().await;
+                }
+                Err(cause) => {
+                    tracing::warn!("cannot accept a connection: {cause}");
+                    tokio::time::sleep(Duration::from_millis(500)).await;
+                }
+            }
+        }
+    }
+
+    async fn vet(self, socket: Socket, arrivals: mpsc::Sender<(Socket, Hello)>) {
+        let from =
+            socket.peer_address().map_or("this machine".into(), |address| address.to_string());
+        match timeout(PROOF_TIMEOUT, self.answer(&socket)).await {
+            Ok(Ok(())) => drop(tokio::spawn(async move {
+                if let Ok(Ok(hello)) = timeout(PROOF_TIMEOUT, socket.receive(&mut Vec::new())).await
+                {
+                    // This fails only once the job has ended.
+                    let _ = arrivals.send((socket, hello)).await;
+                }
+            })),
+            Ok(Err(Failure::Io(_) | Failure::NotTierce)) | Err(_) => {
+                tracing::debug!("ignored a connection from {from}");
+            }
+            Ok(Err(failure)) => tracing::warn!("refused a connection from {from}: {failure}"),
+        }
+    }
+}

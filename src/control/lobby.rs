@@ -1,0 +1,176 @@
+//! Rank 0's decisions while a job forms: who may take a seat, and at which address.
+
+use super::message::{Applicant, Refusal, Seat};
+use crate::{error::listed, topology::Rank};
+use std::{
+    collections::{HashMap, HashSet},
+    net::IpAddr,
+    time::Duration,
+};
+
+impl Applicant {
+    /// Whether `other` means the same job as this rank.
+    pub fn check(&self, other: &Self) -> Result<(), Refusal> {
+        let (we, they) = (self.rank, format!("{} ({})", other.rank, other.address));
+        if other.identity != self.identity {
+            return Err(Refusal::Stranger(format!(
+                "port {} is in use by another job, or another try at it: {we} there belongs to \
+                 {:?}, and {they} to {:?}",
+                self.address.port(),
+                self.identity,
+                other.identity
+            )));
+        }
+        let mut entries = self.endpoints.iter().zip(&other.endpoints).enumerate();
+        let conflict = if other.world_size != self.world_size || other.rank.0 >= self.world_size {
+            let size = if self.endpoints.is_empty() { "WORLD_SIZE" } else { "the list's length" };
+            let (ours, theirs) = (self.world_size, other.world_size);
+            format!("the world's size ({size}): it is {ours} on {we}, and {theirs} on {they}")
+        } else if let Some((place, (ours, theirs))) = entries.find(|(_, (a, b))| !a.agrees_with(b))
+        {
+            format!(
+                "the list of endpoints: entry {place} is {ours} on {we}, and {theirs} on {they}"
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Refusal::Conflict(other.rank, format!("the ranks disagree on {conflict}")))
+    }
+}
+
+pub(super) struct Lobby {
+    host: Applicant,
+    /// By rank, each with the address of rank 0 that it reached. Rank 0's own stays empty.
+    guests: Vec<Option<(Applicant, IpAddr)>>,
+}
+
+impl Lobby {
+    pub fn new(host: Applicant) -> Self {
+        Self { guests: vec![None; host.world_size], host }
+    }
+
+    pub fn host(&self) -> &Applicant {
+        &self.host
+    }
+
+    fn applicant(&self, rank: Rank) -> Option<&Applicant> {
+        if rank.0 == 0 {
+            Some(&self.host)
+        } else {
+            self.guests[rank.0].as_ref().map(|guest| &guest.0)
+        }
+    }
+
+    pub fn admit(&mut self, applicant: Applicant, reached: IpAddr) -> Result<(), Refusal> {
+        self.host.check(&applicant)?;
+        let rank = applicant.rank;
+        if let Some(first) = self.applicant(rank) {
+            return Err(Refusal::Conflict(
+                rank,
+                format!(
+                    "{rank} joined twice, from {} and from {}: two processes were given that rank, two \
+                 jobs use port {}, or a rank is left from an earlier try",
+                    first.address,
+                    applicant.address,
+                    self.host.address.port()
+                ),
+            ));
+        }
+        self.guests[rank.0] = Some((applicant, reached));
+        Ok(())
+    }
+
+    pub fn vacate(&mut self, rank: Rank) {
+        self.guests[rank.0] = None;
+    }
+
+    pub fn missing(&self) -> impl Iterator<Item = Rank> {
+        (1..self.guests.len()).filter(|&rank| self.guests[rank].is_none()).map(Rank)
+    }
+
+    pub fn give_up(&self, waited: Duration) -> Refusal {
+        let names = listed(self.missing().map(|rank| match self.host.endpoints.get(rank.0) {
+            Some(endpoint) => format!("{rank} ({endpoint})"),
+            None => rank.to_string(),
+        }));
+        let text = format!(
+            "timed out after {waited:.1?} (TIERCE_TIMEOUT): missing {names}, which never joined"
+        );
+        Refusal::Missing(self.missing().collect(), text)
+    }
+
+    /// Everyone's place, once nobody is missing.
+    pub fn seats(&self) -> Vec<Seat> {
+        let everyone = || (0..self.guests.len()).filter_map(|rank| self.applicant(Rank(rank)));
+        let mut machines = HashMap::<u64, (usize, HashSet<u16>)>::new();
+        for Applicant { machine, .. } in everyone() {
+            let (ranks, cores) = machines.entry(machine.kernel).or_default();
+            *ranks += 1;
+            cores.extend(&machine.cores);
+        }
+        let host_ip = self.host_ip();
+        let seat = |applicant: &Applicant| {
+            let Applicant { mut address, machine, unix_name, .. } = applicant.clone();
+            if applicant.provisional && (!host_ip.is_loopback() || address.ip().is_unspecified()) {
+                address.set_ip(host_ip);
+            }
+            let (ranks, cores) = &machines[&machine.kernel];
+            Seat {
+                address,
+                memory_domain: machine.memory_domain,
+                crowded: *ranks > cores.len(),
+                unix_name,
+            }
+        };
+        everyone().map(seat).collect()
+    }
+
+    /// The address at which other machines reach rank 0, or a loopback one if there are none.
+    fn host_ip(&self) -> IpAddr {
+        let guests = || self.guests.iter().flatten();
+        let given = (!self.host.provisional).then(|| self.host.address.ip());
+        let outside = guests().map(|guest| guest.1).find(|reached| !reached.is_loopback());
+        let neighbour =
+            guests().find(|guest| guest.0.provisional).map(|guest| guest.0.address.ip());
+        let reached = guests().map(|guest| guest.1).next();
+        given.or(outside).or(neighbour).or(reached).unwrap_or(self.host.address.ip())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each rank's own address, then the one that it reached. Loopback and wildcard are guesses.
+    fn addresses(ranks: &[(&str, &str)]) -> Vec<String> {
+        let applicant = |rank: usize| {
+            let ip: IpAddr = ranks[rank].0.parse().unwrap();
+            Applicant {
+                identity: String::new(),
+                rank: Rank(rank),
+                world_size: ranks.len(),
+                endpoints: Vec::new(),
+                address: (ip, 1).into(),
+                provisional: ip.is_loopback() || ip.is_unspecified(),
+                machine: Default::default(),
+                unix_name: 0,
+                patience: Duration::ZERO,
+            }
+        };
+        let mut lobby = Lobby::new(applicant(0));
+        (1..ranks.len())
+            .for_each(|r| lobby.admit(applicant(r), ranks[r].1.parse().unwrap()).unwrap());
+        lobby.seats().iter().map(|seat| seat.address.ip().to_string()).collect()
+    }
+
+    #[test]
+    fn ranks_that_came_over_loopback_advertise_the_address_that_the_others_reached() {
+        let ranks = [("0.0.0.0", ""), ("127.0.0.1", "127.0.1.1"), ("10.0.0.2", "10.0.0.1")];
+        assert_eq!(addresses(&ranks), ["10.0.0.1", "10.0.0.1", "10.0.0.2"]);
+    }
+
+    #[test]
+    fn a_job_on_one_machine_is_one_node_whatever_its_name_resolves_to() {
+        assert_eq!(addresses(&[("0.0.0.0", ""), ("127.0.0.1", "127.0.1.1")]), ["127.0.0.1"; 2]);
+    }
+}

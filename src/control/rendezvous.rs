@@ -1,0 +1,344 @@
+//! Forms a job: every rank listens, then applies to rank 0, which answers all with the roster.
+
+use super::{
+    handshake::{Failure, Token},
+    lobby::Lobby,
+    machine::{Machine, random},
+    message::{Applicant, Hello, Refusal, Reply, Roster},
+    socket::{Socket, encode, unix_address},
+};
+use crate::{
+    error::{Error, Result},
+    topology::{Endpoint, Host, Rank},
+    transport::can_share_memory,
+};
+use std::{
+    collections::HashMap,
+    io,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    time::Duration,
+};
+use tokio::{
+    sync::mpsc,
+    task::JoinSet,
+    time::{Instant, sleep, sleep_until, timeout_at},
+};
+
+/// How long rank 0 stays to tell latecomers why the job failed.
+const LINGER: Duration = Duration::from_secs(2);
+/// How long past its timeout a rank waits for rank 0 to say who is missing.
+const GRACE: Duration = Duration::from_millis(1500);
+const LONGEST_RETRY: Duration = Duration::from_millis(250);
+
+/// What a rank knows before it joins.
+pub(crate) struct Invitation {
+    pub identity: String,
+    pub token: Token,
+    pub rank: Rank,
+    pub world_size: usize,
+    pub venue: Venue,
+    /// The address to advertise, if the user chose one.
+    pub interface: Option<IpAddr>,
+    pub timeout: Duration,
+    pub peer_timeout: Duration,
+}
+
+pub(crate) enum Venue {
+    /// Every rank's endpoint is known.
+    Listed(Vec<Endpoint>),
+    /// Only rank 0's is.
+    Master(Host, u16),
+}
+
+pub(super) type Arrivals = mpsc::Receiver<(Socket, Hello)>;
+
+/// A formed job, as one rank sees it.
+pub(super) struct Formed {
+    pub me: Applicant,
+    pub roster: Roster,
+    /// Known to rank 0 alone.
+    pub processes: HashMap<Rank, u64>,
+    pub arrivals: Arrivals,
+    /// Calls from ranks that had the roster first.
+    pub early: Vec<(Socket, Hello)>,
+}
+
+struct Guest {
+    socket: Socket,
+    process: u64,
+    deadline: Instant,
+}
+
+impl Invitation {
+    pub(super) async fn join(&self) -> Result<Formed> {
+        let deadline = Instant::now() + self.timeout;
+        let (sender, mut arrivals) = mpsc::channel(64);
+        let (listener, address, provisional) = self.listen()?;
+        tokio::spawn(self.token.clone().admit(listener, sender.clone()));
+        let unix_name = random();
+        let unix = unix_address(unix_name).and_then(|address| Socket::listen(&address));
+        let machine = Machine::here(unix.is_ok() && can_share_memory());
+        unix.map(|listener| tokio::spawn(self.token.clone().admit(listener, sender))).ok();
+        let me = Applicant {
+            identity: self.identity.clone(),
+            rank: self.rank,
+            world_size: self.world_size,
+            endpoints: if let Venue::Listed(list) = &self.venue {
+                list.clone()
+            } else {
+                Vec::new()
+            },
+            address,
+            provisional,
+            machine,
+            unix_name,
+            patience: self.timeout,
+        };
+        let mut early = Vec::new();
+        let (roster, processes) = if self.rank.0 == 0 {
+            self.host(Lobby::new(me.clone()), &mut arrivals, deadline).await?
+        } else {
+            tokio::select! {
+                roster = self.apply(&me, deadline) => (roster?, HashMap::new()),
+                conflict = hold_calls(&me, &mut arrivals, &mut early) => return Err(conflict.into()),
+            }
+        };
+        Ok(Formed { me, roster, processes, arrivals, early })
+    }
+
+    /// Also gives the address to advertise, and whether that is provisional.
+    fn listen(&self) -> Result<(Socket, SocketAddr, bool)> {
+        let (known, guess, port, anywhere) = match &self.venue {
+            Venue::Listed(list) => {
+                let own = &list[self.rank.0];
+                let known =
+                    if own.hides_its_address() { self.interface } else { Some(own.address.ip()) };
+                (known, own.address.ip(), own.address.port(), own.hides_its_address())
+            }
+            Venue::Master(_, _) if self.rank.0 != 0 => {
+                (self.interface, Ipv4Addr::UNSPECIFIED.into(), 0, false)
+            }
+            Venue::Master(host, port) => {
+                let private = self
+                    .interface
+                    .is_some_and(|ip| ip.is_loopback() && host.resolve().ok() == Some(ip));
+                (self.interface, Ipv4Addr::UNSPECIFIED.into(), *port, !private)
+            }
+        };
+        let mut address = SocketAddr::new(known.unwrap_or(guess), port);
+        let listener = match known {
+            Some(_) if !anywhere => Socket::listen(&address.into()),
+            _ => Socket::listen_anywhere(port),
+        };
+        let listener = listener.map_err(|cause| {
+            let advice = match cause.kind() {
+                io::ErrorKind::AddrInUse => {
+                    ": the port is busy, with another job or a rank left from an earlier try"
+                }
+                io::ErrorKind::AddrNotAvailable => ": that is no address of this machine",
+                _ => "",
+            };
+            Error::join(format!("{} cannot listen on {address}: {cause}{advice}", self.rank))
+        })?;
+        address.set_port(listener.local_address().map_or(port, |bound| bound.port()));
+        Ok((listener, address, known.is_none()))
+    }
+
+    async fn host(
+        &self,
+        mut lobby: Lobby,
+        arrivals: &mut Arrivals,
+        deadline: Instant,
+    ) -> Result<(Roster, HashMap<Rank, u64>)> {
+        let mut guests = HashMap::<Rank, Guest>::new();
+        let refusal = self.fill(&mut lobby, &mut guests, arrivals, deadline).await.err();
+        let roster =
+            Roster { job: random(), seats: lobby.seats(), peer_timeout: self.peer_timeout };
+        let mut reply = Vec::new();
+        encode(
+            &refusal.clone().map_or_else(|| Reply::Roster(roster.clone()), Reply::Refused),
+            &mut reply,
+        );
+        for guest in guests.values() {
+            // A guest that has died since will be missed as any member would.
+            let _ = timeout_at(Instant::now() + GRACE, guest.socket.write_all(&reply)).await;
+        }
+        let Some(refusal) = refusal else {
+            return Ok((
+                roster,
+                guests.iter().map(|(&rank, guest)| (rank, guest.process)).collect(),
+            ));
+        };
+        if let Refusal::Conflict(..) = refusal {
+            let leave = Instant::now() + LINGER;
+            while let Ok(Some((socket, _))) = timeout_at(leave, arrivals.recv()).await {
+                let _ = socket.write_now(&reply);
+            }
+        }
+        Err(refusal.into())
+    }
+
+    /// Seats applicants until none is missing, or until the first of them runs out of patience.
+    async fn fill(
+        &self,
+        lobby: &mut Lobby,
+        guests: &mut HashMap<Rank, Guest>,
+        arrivals: &mut Arrivals,
+        own_deadline: Instant,
+    ) -> Result<(), Refusal> {
+        let mut visits = JoinSet::new();
+        let mut round = Instant::now() + Duration::from_secs(1);
+        let mut deadline = own_deadline;
+        loop {
+            if guests.len() + 1 == self.world_size || Instant::now() >= deadline {
+                guests
+                    .extract_if(|_, guest| guest.socket.is_closed())
+                    .for_each(|(rank, _)| lobby.vacate(rank));
+                deadline =
+                    guests.values().map(|guest| guest.deadline).fold(own_deadline, Instant::min);
+                if lobby.missing().next().is_none() {
+                    return Ok(());
+                } else if Instant::now() >= deadline {
+                    return Err(lobby.give_up(self.timeout));
+                }
+            }
+            tokio::select! {
+                Some((socket, hello)) = arrivals.recv() => {
+                    deadline = seat(lobby, guests, socket, hello).await?.map_or(deadline, |d| d.min(deadline));
+                }
+                Some(Ok(Some(conflict))) = visits.join_next() => return Err(conflict),
+                () = sleep_until(round.min(deadline)) => {
+                    round = Instant::now() + Duration::from_secs(2);
+                    visits = self.visit_missing(lobby);
+                }
+            }
+        }
+    }
+
+    /// Ranks whose lists start differently would never call, so rank 0 shows them its own.
+    fn visit_missing(&self, lobby: &Lobby) -> JoinSet<Option<Refusal>> {
+        let missing = lobby.missing().filter_map(|rank| lobby.host().endpoints.get(rank.0));
+        let visit = |endpoint: &Endpoint| {
+            let (token, address) = (self.token.clone(), endpoint.address.into());
+            let hello = Hello::Join(Box::new(lobby.host().clone()));
+            async move {
+                match token.ask(&address, &hello).await {
+                    Ok((_, Reply::Refused(conflict @ Refusal::Conflict(..)))) => Some(conflict),
+                    _ => None,
+                }
+            }
+        };
+        missing.take(16).map(visit).collect()
+    }
+
+    /// Calls rank 0 until it answers, since it may start last.
+    async fn apply(&self, me: &Applicant, deadline: Instant) -> Result<Roster> {
+        let (host, port) = match &self.venue {
+            Venue::Listed(list) => (&list[0].host, list[0].address.port()),
+            Venue::Master(host, port) => (host, *port),
+        };
+        let mut problem = String::from("it did not answer");
+        let (mut pause, mut warning) =
+            (Duration::from_millis(2), Instant::now() + Duration::from_secs(10));
+        while Instant::now() < deadline {
+            match timeout_at(deadline + GRACE, self.apply_once(me, host, port, deadline)).await {
+                Ok(Ok(Reply::Roster(roster))) if roster.seats.len() == self.world_size => {
+                    return Ok(roster);
+                }
+                Ok(Ok(Reply::Refused(refusal))) => return Err(refusal.into()),
+                Ok(Ok(_)) => problem = "an earlier job still holds its port".into(),
+                Ok(Err(Failure::Io(cause))) => problem = cause.to_string(),
+                Ok(Err(failure)) => {
+                    return Err(Error::join(format!(
+                        "{} was refused by rank 0 ({host}:{port}): {failure}",
+                        self.rank
+                    )));
+                }
+                Err(_) => problem = "it did not answer: another program may hold that port".into(),
+            }
+            if Instant::now() >= warning {
+                tracing::warn!("{} is waiting for rank 0 ({host}:{port}): {problem}", self.rank);
+                warning += Duration::from_secs(60);
+            }
+            sleep(pause).await;
+            pause = (pause * 3 / 2).min(LONGEST_RETRY);
+        }
+        let waited = self.timeout;
+        let text = format!(
+            "timed out after {waited:.1?} (TIERCE_TIMEOUT): missing rank 0 ({host}:{port}): {problem}"
+        );
+        Err(Refusal::Missing(vec![Rank(0)], text).into())
+    }
+
+    async fn apply_once(
+        &self,
+        me: &Applicant,
+        host: &Host,
+        port: u16,
+        deadline: Instant,
+    ) -> Result<Reply, Failure> {
+        // A scheduler may create the name only when rank 0 starts, so it is looked up each time.
+        let ip = host
+            .resolve()
+            .map_err(|cause| io::Error::other(format!("MASTER_ADDR does not resolve: {cause}")))?;
+        let socket = self.token.call(&SocketAddr::new(ip, port).into()).await?;
+        let mut me = me.clone();
+        me.patience = deadline.saturating_duration_since(Instant::now());
+        if let Some(route) =
+            socket.local_address().map(|local| local.ip()).filter(|_| me.provisional)
+        {
+            me.provisional = route.is_loopback();
+            if !route.is_loopback() || me.address.ip().is_unspecified() {
+                me.address.set_ip(route);
+            }
+        }
+        socket.send(&Hello::Join(Box::new(me))).await?;
+        Ok(socket.receive(&mut Vec::new()).await?)
+    }
+}
+
+/// Gives the new guest's deadline, if there is one. Fails if nobody can go on.
+async fn seat(
+    lobby: &mut Lobby,
+    guests: &mut HashMap<Rank, Guest>,
+    socket: Socket,
+    hello: Hello,
+) -> Result<Option<Instant>, Refusal> {
+    let (Hello::Join(applicant), Some(reached)) = (hello, socket.local_address()) else {
+        let _ = socket.send(&Reply::Later).await;
+        return Ok(None);
+    };
+    let (rank, process) = (applicant.rank, applicant.machine.process);
+    let deadline = Instant::now() + applicant.patience.min(lobby.host().patience);
+    if guests.get(&rank).is_some_and(|guest| guest.socket.is_closed()) {
+        guests.remove(&rank);
+        lobby.vacate(rank);
+    }
+    let Err(refusal) = lobby.admit(*applicant, reached.ip()) else {
+        guests.insert(rank, Guest { socket, process, deadline });
+        return Ok(Some(deadline));
+    };
+    let _ = socket.send(&Reply::Refused(refusal.clone())).await;
+    let Refusal::Stranger(reason) = refusal else { return Err(refusal) };
+    tracing::warn!("refused a rank: {reason}");
+    Ok(None)
+}
+
+/// Keeps calls for when the job has formed. Ends only if a visit shows that it never will.
+async fn hold_calls(
+    me: &Applicant,
+    arrivals: &mut Arrivals,
+    early: &mut Vec<(Socket, Hello)>,
+) -> Refusal {
+    while let Some((socket, hello)) = arrivals.recv().await {
+        let Hello::Join(visitor) = &hello else {
+            early.push((socket, hello));
+            continue;
+        };
+        if let Err(conflict @ Refusal::Conflict(..)) = visitor.check(me) {
+            let _ = socket.send(&Reply::Refused(conflict.clone())).await;
+            return conflict;
+        }
+    }
+    std::future::pending().await
+}

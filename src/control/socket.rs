@@ -1,0 +1,171 @@
+//! Stream sockets on tokio, TCP and Unix alike, and the messages that travel on them.
+
+use rustix::{io::Errno, net::SendFlags};
+use serde::{Serialize, de::DeserializeOwned};
+use socket2::{Domain, SockAddr, Type};
+use std::{
+    io::{self, Read},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    os::fd::OwnedFd,
+};
+use tokio::io::{Interest, unix::AsyncFd};
+
+/// Holds the roster or the endpoint list of the largest job.
+const MAX_MESSAGE_BYTES: usize = 8 << 20;
+const BACKLOG: i32 = 4096;
+
+pub(super) struct Socket(AsyncFd<socket2::Socket>);
+
+/// A name in the abstract namespace, which goes away with its socket.
+pub(super) fn unix_address(name: u64) -> io::Result<SockAddr> {
+    SockAddr::unix(format!("\0tierce.{name:016x}"))
+}
+
+fn canonical(address: SockAddr) -> Option<SocketAddr> {
+    address.as_socket().map(|address| SocketAddr::new(address.ip().to_canonical(), address.port()))
+}
+
+fn open(address: &SockAddr) -> io::Result<socket2::Socket> {
+    let socket = socket2::Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
+    if !address.is_unix() {
+        // Accepted sockets inherit both. The second lets a rank listen on a port that an earlier
+        // job has just left, or that the kernel lent to one of this job's connections.
+        socket.set_tcp_nodelay(true)?;
+        socket.set_reuse_address(true)?;
+    }
+    Ok(socket)
+}
+
+impl Socket {
+    pub fn listen(address: &SockAddr) -> io::Result<Self> {
+        let socket = open(address)?;
+        if address.domain() == Domain::IPV6 {
+            socket.set_only_v6(false)?;
+        }
+        socket.bind(address)?;
+        socket.listen(BACKLOG)?;
+        AsyncFd::new(socket).map(Self)
+    }
+
+    /// On every address, IPv6 ones too if the machine has them.
+    pub fn listen_anywhere(port: u16) -> io::Result<Self> {
+        match Self::listen(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)).into()) {
+            Err(cause) if cause.kind() != io::ErrorKind::AddrInUse => {
+                Self::listen(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)).into())
+            }
+            result => result,
+        }
+    }
+
+    pub async fn accept(&self) -> io::Result<Self> {
+        let (socket, _) = self.0.async_io(Interest::READABLE, socket2::Socket::accept).await?;
+        socket.set_nonblocking(true)?;
+        AsyncFd::new(socket).map(Self)
+    }
+
+    pub async fn connect(address: &SockAddr) -> io::Result<Self> {
+        let socket = open(address)?;
+        match socket.connect(address) {
+            Err(cause) if Errno::from_io_error(&cause) != Some(Errno::INPROGRESS) => {
+                return Err(cause);
+            }
+            _ => {}
+        }
+        let socket = Self(AsyncFd::new(socket)?);
+        socket.0.writable().await?.retain_ready();
+        if let Some(cause) = socket.0.get_ref().take_error()? {
+            return Err(cause);
+        }
+        // With nobody listening, the kernel may pick that very port to call from.
+        if socket.local_address().is_some_and(|local| Some(local) == socket.peer_address()) {
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        Ok(socket)
+    }
+
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        canonical(self.0.get_ref().local_addr().ok()?)
+    }
+
+    pub fn peer_address(&self) -> Option<SocketAddr> {
+        canonical(self.0.get_ref().peer_addr().ok()?)
+    }
+
+    /// Abstract sockets have no permissions, so the peer's user must be checked.
+    pub fn is_another_users(&self) -> bool {
+        let peer = rustix::net::sockopt::socket_peercred(self.0.get_ref());
+        self.local_address().is_none()
+            && !peer.is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+    }
+
+    /// Whether a peer that should be waiting in silence has hung up.
+    pub fn is_closed(&self) -> bool {
+        let peeked = self.0.get_ref().peek(&mut [std::mem::MaybeUninit::uninit()]);
+        !peeked.is_err_and(|cause| cause.kind() == io::ErrorKind::WouldBlock)
+    }
+
+    pub fn into_fd(self) -> OwnedFd {
+        self.0.into_inner().into()
+    }
+
+    pub async fn read_exact(&self, mut bytes: &mut [u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            match self.0.async_io(Interest::READABLE, |mut socket| socket.read(bytes)).await? {
+                0 => {
+                    return Err(io::Error::new(
+                        io::ErrorKind::UnexpectedEof,
+                        "the connection closed",
+                    ));
+                }
+                read => bytes = &mut bytes[read..],
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes what the socket has room for.
+    pub fn write_now(&self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(rustix::net::send(self.0.get_ref(), bytes, SendFlags::NOSIGNAL)?)
+    }
+
+    pub async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let written = match self.write_now(bytes) {
+                Ok(written) => written,
+                Err(_) => self.0.async_io(Interest::WRITABLE, |_| self.write_now(bytes)).await?,
+            };
+            bytes = &bytes[written..];
+        }
+        Ok(())
+    }
+
+    pub async fn send(&self, message: &impl Serialize) -> io::Result<()> {
+        let mut bytes = Vec::new();
+        encode(message, &mut bytes);
+        self.write_all(&bytes).await
+    }
+
+    /// Reads one message, and not a byte more. `buffer` is only there to be reused.
+    pub async fn receive<T: DeserializeOwned>(&self, buffer: &mut Vec<u8>) -> io::Result<T> {
+        let mut len = [0; 4];
+        self.read_exact(&mut len).await?;
+        let len = u32::from_le_bytes(len) as usize;
+        if len > MAX_MESSAGE_BYTES {
+            let text = format!("a message of {len} bytes is over the limit of {MAX_MESSAGE_BYTES}");
+            return Err(io::Error::new(io::ErrorKind::InvalidData, text));
+        }
+        buffer.resize(len, 0);
+        self.read_exact(buffer).await?;
+        postcard::from_bytes(buffer)
+            .map_err(|cause| io::Error::new(io::ErrorKind::InvalidData, cause))
+    }
+}
+
+/// Appends a message: its length in four bytes, then itself in postcard's format.
+pub(super) fn encode(message: &impl Serialize, bytes: &mut Vec<u8>) {
+    let start = bytes.len();
+    bytes.extend([0; 4]);
+    postcard::to_io(message, &mut *bytes).expect("every message can be encoded");
+    let len = (bytes.len() - start - 4) as u32;
+    bytes[start..][..4].copy_from_slice(&len.to_le_bytes());
+}

@@ -1,0 +1,29 @@
+//! Collective communication for distributed training.
+//!
+//! A [`HeterParallelContext`] groups a job's ranks into nodes by IP address. It reduces inside each
+//! node through shared memory, runs a ring over TCP between nodes, and broadcasts back, with the
+//! three stages at work at once.
+//!
+//! ```
+#![doc = include_str!("../examples/average.rs")]
+//! ```
+//!
+//! Start it with `tierce run -n 4 -- PROGRAM`, or with any launcher that sets `RANK`, `WORLD_SIZE`
+//! and `MASTER_ADDR`.
+
+#[cfg(not(all(target_os = "linux", target_endian = "little", target_pointer_width = "64")))]
+compile_error!("tierce runs on 64-bit little-endian Linux");
+
+mod collectives;
+mod context;
+mod control;
+mod element;
+mod error;
+mod topology;
+mod transport;
+
+pub use context::{Buffer, BufferMut, HeterParallelContext, Options};
+pub use element::{Element, ReduceOp};
+pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+pub use topology::ParallelStrategy;

@@ -1,0 +1,11 @@
+//! From endpoints to nodes, and from buffers to pieces.
+#![forbid(unsafe_code)]
+
+mod layout;
+mod pieces;
+mod strategy;
+
+pub(crate) use layout::{Layout, LocalRank, MAX_NODE_RANKS, MAX_RANKS, Node, Rank};
+pub(crate) use pieces::{Pieces, Sizes};
+pub use strategy::ParallelStrategy;
+pub(crate) use strategy::{Endpoint, Host};

@@ -1,0 +1,133 @@
+//! Polls a call on the caller's thread: spin briefly, then yield, then sleep.
+
+use super::{
+    SharedBoard,
+    traffic::{MAX_STALLS, Peers, Stall, Traffic},
+};
+use crate::{
+    collectives::{Fault, Signature},
+    topology::Rank,
+};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec},
+    io::Errno,
+};
+use std::{
+    pin::Pin,
+    task::{Context, Poll, Waker},
+    time::{Duration, Instant},
+};
+
+/// Idle polls before the first look at the clock, which would be much of a small call.
+const SPINS: u32 = 200;
+/// A sleeper takes tens of microseconds to wake, so shorter waits are sat out.
+const YIELD_FOR: Duration = Duration::from_millis(2);
+const YIELD_FOR_IF_CROWDED: Duration = Duration::from_micros(500);
+/// Bounds the harm of a doorbell that the kernel had no room to deliver.
+const LONGEST_SLEEP: Duration = Duration::from_millis(250);
+
+pub(crate) struct Waiter<'a, P> {
+    pub traffic: &'a Traffic<P>,
+    pub board: &'a SharedBoard,
+    /// Whether ranks outnumber cores here, so that spinning holds up the rank that it waits for.
+    pub crowded: bool,
+}
+
+impl<P: Peers> Waiter<'_, P> {
+    #[inline]
+    pub(crate) fn block_on(
+        &self,
+        signature: Signature,
+        mut call: Pin<&mut impl Future<Output = Result<(), Fault>>>,
+    ) -> Result<(), Fault> {
+        self.traffic.call.set(signature);
+        let mut idle = Idle::default();
+        loop {
+            self.traffic.stalls.borrow_mut().clear();
+            let polled = call.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+            let moved = self.traffic.moved.take();
+            if moved {
+                self.board.wake_sleepers();
+                if idle.announced {
+                    self.board.withdraw_sleep();
+                }
+                idle = Idle::default();
+            }
+            match polled {
+                Poll::Ready(result) => return result,
+                Poll::Pending if moved => {}
+                Poll::Pending if !self.crowded && idle.spins < SPINS => idle.spins += 1,
+                Poll::Pending => self.rest(&mut idle)?,
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn rest(&self, idle: &mut Idle) -> Result<(), Fault> {
+        let waited = idle.since.get_or_insert_with(Instant::now).elapsed();
+        if waited < if self.crowded { YIELD_FOR_IF_CROWDED } else { YIELD_FOR } {
+            std::thread::yield_now();
+            return Ok(());
+        }
+        if idle.announced {
+            let limit = self.traffic.peers.may_sleep(self.traffic.call.get(), waited)?;
+            // A rank may post its last frame and exit between a poll and this look, so it takes
+            // one more poll to be sure.
+            let stalls = self.traffic.stalls.borrow();
+            let gone = stalls.iter().find_map(|&stall| match stall {
+                Stall::On(peer) => self.traffic.peers.is_gone(peer).then_some(peer),
+                Stall::Socket(..) => None,
+            });
+            match (std::mem::replace(&mut idle.gone, gone), gone) {
+                (Some(before), Some(peer)) if before == peer => return Err(Fault::Closed(peer)),
+                (_, Some(_)) => {}
+                (_, None) => self.sleep(&stalls, limit.min(LONGEST_SLEEP))?,
+            }
+        }
+        // Whatever is posted before this is seen by the next poll; whatever comes after rings.
+        self.board.announce_sleep();
+        idle.announced = true;
+        Ok(())
+    }
+
+    fn sleep(&self, stalls: &[Stall], limit: Duration) -> Result<(), Fault> {
+        let news = self.traffic.peers.news();
+        let mut watched: [_; MAX_STALLS + 2] =
+            std::array::from_fn(|_| PollFd::new(&news, PollFlags::IN));
+        let sockets = stalls.iter().filter_map(|&stall| match stall {
+            Stall::Socket(peer, readiness) => {
+                Some(PollFd::new(self.traffic.socket(peer)?, readiness))
+            }
+            Stall::On(_) => None,
+        });
+        let doorbell =
+            self.board.doorbell().map(|bell| PollFd::from_borrowed_fd(bell, PollFlags::IN));
+        let mut count = 1;
+        for (slot, socket) in watched[1..].iter_mut().zip(sockets.chain(doorbell)) {
+            *slot = socket;
+            count += 1;
+        }
+        let limit = Timespec::try_from(limit).unwrap_or_default();
+        match rustix::event::poll(&mut watched[..count], Some(&limit)) {
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(cause) => return Err(Fault::Local(format!("poll failed: {cause}"))),
+        }
+        if !watched[0].revents().is_empty() {
+            // Only this thread reads it, so it cannot have been emptied.
+            let _ = rustix::io::read(news, &mut [0; 8]);
+        }
+        if watched[1..count].last().is_some_and(|bell| !bell.revents().is_empty()) {
+            self.board.quiet_doorbell();
+        }
+        Ok(())
+    }
+}
+
+/// How far a wait has gone since a frame last moved.
+#[derive(Default)]
+struct Idle {
+    spins: u32,
+    since: Option<Instant>,
+    announced: bool,
+    gone: Option<Rank>,
+}
