@@ -1,7 +1,6 @@
 //! Forms a job and watches over it: rendezvous, heartbeats, and the first error relayed to all.
 //!
 //! `lobby` and `protocol` decide, and do no I/O. `rendezvous` and `driver` run them on tokio.
-#![forbid(unsafe_code)]
 
 mod diagnosis;
 mod driver;

@@ -37,6 +37,12 @@ fn open(address: &SockAddr) -> io::Result<socket2::Socket> {
 }
 
 impl Socket {
+    #[allow(unsafe_code)]
+    fn register(socket: socket2::Socket) -> io::Result<Self> {
+        // SAFETY: a `socket2::Socket` owns one open descriptor for as long as it lives.
+        Ok(Self(unsafe { AsyncFd::register(socket) }?))
+    }
+
     pub fn listen(address: &SockAddr) -> io::Result<Self> {
         let socket = open(address)?;
         if address.domain() == Domain::IPV6 {
@@ -44,7 +50,7 @@ impl Socket {
         }
         socket.bind(address)?;
         socket.listen(BACKLOG)?;
-        AsyncFd::new(socket).map(Self)
+        Self::register(socket)
     }
 
     /// On every address, IPv6 ones too if the machine has them.
@@ -60,7 +66,7 @@ impl Socket {
     pub async fn accept(&self) -> io::Result<Self> {
         let (socket, _) = self.0.async_io(Interest::READABLE, socket2::Socket::accept).await?;
         socket.set_nonblocking(true)?;
-        AsyncFd::new(socket).map(Self)
+        Self::register(socket)
     }
 
     pub async fn connect(address: &SockAddr) -> io::Result<Self> {
@@ -71,7 +77,7 @@ impl Socket {
             }
             _ => {}
         }
-        let socket = Self(AsyncFd::new(socket)?);
+        let socket = Self::register(socket)?;
         socket.0.writable().await?.retain_ready();
         if let Some(cause) = socket.0.get_ref().take_error()? {
             return Err(cause);

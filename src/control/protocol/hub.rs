@@ -89,6 +89,7 @@ impl Hub {
         self.followers[me.0].attached = true;
         said.extend(self.facts.all().map(|fact| Output::Order(me, Order::Fact(fact))));
         known.all().for_each(|fact| self.settle(fact, said));
+        // A rank that the others have given up was just dismissed, but must still hear itself.
         self.followers[me.0].attached = true;
     }
 

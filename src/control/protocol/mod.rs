@@ -5,10 +5,13 @@
 //! order. Facts only accumulate, so a new hub starts from whatever its followers repeat to it.
 //!
 //! Time is counted in ticks. A process that was suspended misses them, and so accuses nobody.
+#![forbid(unsafe_code)]
 
 mod facts;
 mod hub;
 mod member;
+#[cfg(test)]
+mod simulation;
 #[cfg(test)]
 mod tests;
 

@@ -1,0 +1,203 @@
+//! A job's protocols joined by ordered connections, which a seed drains in any order.
+
+use super::{Calls, Input, Output, Protocol, TICK};
+use crate::{
+    collectives::Signature,
+    control::message::{Cause, ContextId, Fact, Status},
+    topology::Rank,
+};
+use fastrand::Rng;
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    fmt,
+};
+
+pub(super) const PEER_TIMEOUT_TICKS: u32 = 50;
+
+impl Calls for Status {
+    fn status(&self, _: ContextId) -> Status {
+        *self
+    }
+
+    fn has_slept(&self, _: ContextId) -> bool {
+        self.slept_in.is_some()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Health {
+    Well,
+    Frozen,
+    Killed,
+    /// It heard of a failure, and exited.
+    Left,
+}
+
+struct Process {
+    protocol: Protocol,
+    health: Health,
+    status: Status,
+    hub: Rank,
+    followers: BTreeSet<Rank>,
+    cause: Option<Cause>,
+}
+
+pub(super) struct Cluster {
+    seed: u64,
+    rng: Rng,
+    processes: Vec<Process>,
+    /// By sender and receiver.
+    wires: BTreeMap<(Rank, Rank), VecDeque<Input>>,
+    pub exit_on_failure: bool,
+}
+
+impl Cluster {
+    pub fn new(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let (size, status) = (rng.usize(2..9), Status { entered: 1, slept_in: None });
+        let process = |rank| Process {
+            protocol: Protocol::new(Rank(rank), size, TICK * PEER_TIMEOUT_TICKS, &status),
+            health: Health::Well,
+            status,
+            hub: Rank(0),
+            followers: BTreeSet::new(),
+            cause: None,
+        };
+        let processes = (0..size).map(process).collect();
+        let mut cluster =
+            Self { seed, rng, processes, wires: BTreeMap::new(), exit_on_failure: false };
+        for rank in (0..size).map(Rank) {
+            cluster.give(rank, Input::Open(ContextId::WORLD, (0..size).map(Rank).collect()));
+        }
+        cluster
+    }
+
+    pub fn size(&self) -> usize {
+        self.processes.len()
+    }
+
+    pub fn any_rank(&mut self) -> Rank {
+        Rank(self.rng.usize(..self.processes.len()))
+    }
+
+    /// What each rank that was not struck down has been told.
+    pub fn causes(&self) -> impl Iterator<Item = Option<&Cause>> {
+        let spared =
+            self.processes.iter().filter(|p| matches!(p.health, Health::Well | Health::Left));
+        spared.map(|process| process.cause.as_ref())
+    }
+
+    pub fn sleep_in(&mut self, rank: Rank, call: Signature) {
+        self.processes[rank.0].status = Status { entered: call.number + 1, slept_in: Some(call) };
+    }
+
+    pub fn freeze(&mut self, rank: Rank) {
+        self.processes[rank.0].health = Health::Frozen;
+    }
+
+    pub fn kill(&mut self, rank: Rank) {
+        self.end(rank, Health::Killed);
+    }
+
+    /// Stops at any message.
+    pub fn run_a_while(&mut self) {
+        let ticks = self.rng.u32(..3) * self.rng.u32(..20);
+        self.run_ticks(ticks);
+        self.tick();
+        (0..self.rng.usize(..12)).for_each(|_| _ = self.deliver_one());
+    }
+
+    /// A message takes less than a tick.
+    pub fn run_ticks(&mut self, ticks: u32) {
+        for _ in 0..ticks {
+            self.tick();
+            while self.deliver_one() {}
+        }
+    }
+
+    fn tick(&mut self) {
+        (0..self.size()).for_each(|rank| self.give(Rank(rank), Input::Tick));
+    }
+
+    fn is_dead(&self, rank: Rank) -> bool {
+        matches!(self.processes[rank.0].health, Health::Killed | Health::Left)
+    }
+
+    fn end(&mut self, rank: Rank, health: Health) {
+        let process = &mut self.processes[rank.0];
+        process.health = health;
+        let (hub, followers) = (process.hub, std::mem::take(&mut process.followers));
+        followers
+            .into_iter()
+            .for_each(|follower| self.post(rank, follower, Input::HubClosed(rank)));
+        self.post(rank, hub, Input::FollowerClosed(rank));
+    }
+
+    fn post(&mut self, from: Rank, to: Rank, input: Input) {
+        if from != to {
+            self.wires.entry((from, to)).or_default().push_back(input);
+        }
+    }
+
+    fn deliver_one(&mut self) -> bool {
+        let heard = |to: Rank| self.processes[to.0].health != Health::Frozen;
+        let busy = self.wires.iter_mut().filter(|((_, to), wire)| !wire.is_empty() && heard(*to));
+        let Some((&(from, to), wire)) = self.rng.choice(busy.collect::<Vec<_>>()) else {
+            return false;
+        };
+        let input = wire.pop_front().unwrap();
+        if let Input::Followed(_) = input {
+            match self.is_dead(to) {
+                true => self.post(to, from, Input::HubClosed(to)),
+                false => drop(self.processes[to.0].followers.insert(from)),
+            }
+        }
+        self.give(to, input);
+        true
+    }
+
+    fn give(&mut self, me: Rank, input: Input) {
+        let process = &mut self.processes[me.0];
+        if process.health != Health::Well {
+            return;
+        }
+        process.protocol.handle(input, &process.status);
+        while let Some(output) = self.processes[me.0].protocol.next_output() {
+            let process = &mut self.processes[me.0];
+            match output {
+                Output::Follow(hub) => {
+                    let old = std::mem::replace(&mut process.hub, hub);
+                    if old != hub {
+                        self.post(me, old, Input::FollowerClosed(me));
+                    }
+                    self.post(me, hub, Input::Followed(me));
+                }
+                Output::Report(report) => {
+                    let hub = process.hub;
+                    self.post(me, hub, Input::Report(me, report));
+                }
+                Output::Order(to, order) => self.post(me, to, Input::Order(me, order)),
+                Output::Dismiss(rank) if process.followers.remove(&rank) => {
+                    self.post(me, rank, Input::HubClosed(me));
+                }
+                Output::Probe(rank) if self.is_dead(rank) => {
+                    self.post(rank, me, Input::FollowerClosed(rank));
+                }
+                Output::Learn(Fact::Failed(verdict)) => {
+                    self.processes[me.0].cause.get_or_insert(verdict.cause);
+                    if self.exit_on_failure {
+                        return self.end(me, Health::Left);
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Cluster {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ranks: Vec<_> = self.processes.iter().map(|p| (p.health, &p.cause)).collect();
+        write!(f, "seed {}: {ranks:?}", self.seed)
+    }
+}
