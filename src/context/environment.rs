@@ -21,7 +21,9 @@ pub(super) struct Settings {
     pub log: tracing::Dispatch,
 }
 
-pub(super) struct Environment(Box<dyn Fn(&str) -> Option<OsString>>);
+type Lookup = dyn Fn(&str) -> Option<OsString>;
+
+pub(super) struct Environment(Box<Lookup>);
 
 impl Environment {
     pub fn of_process() -> Self {

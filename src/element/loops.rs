@@ -12,7 +12,7 @@ pub(super) type Combine = fn(Isa, &mut [u8], &[u8]);
 /// A value at any address, so that no cast from bytes can fail.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, packed)]
-pub(super) struct Unaligned<T: Pod>(pub T);
+pub(super) struct Unaligned<T>(pub T);
 
 /// `target[i] = op(target[i], source[i])`, on the given instruction set.
 #[inline(always)]
