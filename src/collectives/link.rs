@@ -6,9 +6,12 @@ use super::Signature;
 use crate::topology::{LocalRank, Rank};
 use std::task::Poll;
 
+/// Boxed, so that a result comes back in a register: through memory, it is a tenth of a small call.
+pub(crate) type Fault = Box<Trouble>;
+
 /// Why a frame cannot move.
 #[derive(Debug)]
-pub(crate) enum Fault {
+pub(crate) enum Trouble {
     /// That rank is gone.
     Closed(Rank),
     /// That rank's frame belongs to another call.

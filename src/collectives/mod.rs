@@ -16,5 +16,5 @@ mod signature;
 mod tests;
 
 pub(crate) use call::{Call, Workspace};
-pub(crate) use link::{Board, Fault, Lane, Link, Step};
+pub(crate) use link::{Board, Fault, Lane, Link, Step, Trouble};
 pub(crate) use signature::{Collective, Signature};

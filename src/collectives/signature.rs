@@ -15,10 +15,17 @@ pub(crate) enum Collective {
 /// Indexed by discriminant.
 const NAMES: [&str; 4] = ["join", "barrier", "all_reduce", "broadcast"];
 
-/// The code of an argument that the call does not have.
-const ABSENT: u8 = u8::MAX;
+/// Where an argument lies in [`Signature::codes`]: its lowest bit, and how many it has. An argument
+/// that the call lacks is 0, and any other is its value plus one.
+#[derive(Clone, Copy)]
+struct Field(u32, u32);
 
-/// Any bits are a signature, since peers supply them.
+const COLLECTIVE: Field = Field(0, 8);
+const DTYPE: Field = Field(8, 4);
+const OP: Field = Field(12, 4);
+const ROOT: Field = Field(24, 40);
+
+/// Any bits are a signature, since peers supply them. Whole words keep it in registers.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable, Serialize, Deserialize,
 )]
@@ -27,37 +34,51 @@ pub(crate) struct Signature {
     /// The call's place among those of its context. Joining is call 0.
     pub number: u64,
     bytes: u64,
-    root: u32,
-    collective: u8,
-    dtype: u8,
-    op: u8,
-    has_root: u8,
+    codes: u64,
 }
 
 impl Signature {
     #[inline]
     pub(crate) fn new(collective: Collective) -> Self {
-        Self { collective: collective as u8, dtype: ABSENT, op: ABSENT, ..Self::zeroed() }
+        Self::zeroed().with(COLLECTIVE, collective as usize)
     }
 
     #[inline]
     pub(crate) fn data(self, dtype: DType, bytes: usize) -> Self {
-        Self { dtype: dtype as u8, bytes: bytes as u64, ..self }
+        Self { bytes: bytes as u64, ..self.with(DTYPE, dtype as usize) }
     }
 
     #[inline]
     pub(crate) fn op(self, op: ReduceOp) -> Self {
-        Self { op: op as u8, ..self }
+        self.with(OP, op as usize)
     }
 
     #[inline]
     pub(crate) fn root(self, root: usize) -> Self {
-        Self { root: root.try_into().unwrap_or(u32::MAX), has_root: 1, ..self }
+        self.with(ROOT, root)
+    }
+
+    #[inline]
+    pub(crate) fn numbered(self, number: u64) -> Self {
+        Self { number, ..self }
+    }
+
+    #[inline]
+    fn with(self, Field(shift, bits): Field, value: usize) -> Self {
+        Self { codes: self.codes | ((value as u64).min((1 << bits) - 2) + 1) << shift, ..self }
+    }
+
+    fn get(&self, Field(shift, bits): Field) -> Option<usize> {
+        ((self.codes >> shift & ((1 << bits) - 1)) as usize).checked_sub(1)
+    }
+
+    fn choice<T: Copy>(&self, field: Field, choices: &[T]) -> Option<T> {
+        choices.get(self.get(field)?).copied()
     }
 
     /// `all_reduce #412`
     pub(crate) fn title(&self) -> String {
-        let name = NAMES.get(usize::from(self.collective)).unwrap_or(&"an unknown call");
+        let name = self.choice(COLLECTIVE, &NAMES).unwrap_or("an unknown call");
         match self.number {
             0 => format!("the {name}"),
             number => format!("{name} #{number}"),
@@ -67,14 +88,14 @@ impl Signature {
     /// What a rank did: `passed 1024 × f32 with Sum`, or `called barrier #3`.
     pub(crate) fn describe(&self, with_title: bool) -> String {
         let mut arguments = String::new();
-        if let Some(dtype) = DType::ALL.get(usize::from(self.dtype)) {
+        if let Some(dtype) = self.choice(DTYPE, &DType::ALL) {
             arguments += &format!("{} × {dtype}", self.bytes / dtype.size() as u64);
         }
-        if let Some(op) = ReduceOp::ALL.get(usize::from(self.op)) {
+        if let Some(op) = self.choice(OP, &ReduceOp::ALL) {
             arguments += &format!(" with {op:?}");
         }
-        if self.has_root != 0 {
-            arguments += &format!(" with root {}", self.root);
+        if let Some(root) = self.get(ROOT) {
+            arguments += &format!(" with root {root}");
         }
         match (with_title, arguments.is_empty()) {
             (false, _) => format!("passed {arguments}"),

@@ -117,12 +117,15 @@ impl Engine {
         if let Some(failure) = failure {
             return Err(failure.clone());
         }
-        let signature = traffic.peers.enter(signature);
+        let number = traffic.peers.enter();
+        traffic.call.set(signature.numbered(number));
         let waiter = Waiter { traffic, board, crowded: *crowded };
         let mut call =
             Call { layout, me: *me, link: traffic, board: &board.with(traffic), workspace };
-        (traffic.peers.check(signature))
-            .and_then(|()| waiter.block_on(signature, pin!(algorithm(&mut call))))
-            .map_err(|fault| failure.insert(traffic.peers.settle(signature, fault)).clone())
+        (traffic.peers.check(number))
+            .and_then(|()| waiter.block_on(pin!(algorithm(&mut call))))
+            .map_err(|fault| {
+                failure.insert(traffic.peers.settle(traffic.call.get(), fault)).clone()
+            })
     }
 }

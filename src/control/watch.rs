@@ -7,7 +7,7 @@ use super::{
     message::{Cause, ContextId, Loss, Status, Verdict},
 };
 use crate::{
-    collectives::{Fault, Signature},
+    collectives::{Fault, Signature, Trouble},
     error::{Error, Result},
     topology::Rank,
     transport::Peers,
@@ -105,16 +105,16 @@ impl Membership {
 
     /// Numbers the next call. Calls on one context are made one at a time.
     #[inline]
-    pub(crate) fn enter(&self, mut call: Signature) -> Signature {
-        call.number = self.watch.entered.load(Relaxed);
-        self.watch.entered.store(call.number + 1, Relaxed);
-        call
+    pub(crate) fn enter(&self) -> u64 {
+        let number = self.watch.entered.load(Relaxed);
+        self.watch.entered.store(number + 1, Relaxed);
+        number
     }
 
     #[inline]
-    pub(crate) fn check(&self, call: Signature) -> Result<(), Fault> {
-        if self.watch.fails_from.load(Relaxed) <= call.number {
-            Err(Fault::Cancelled)
+    pub(crate) fn check(&self, call: u64) -> Result<(), Fault> {
+        if self.watch.fails_from.load(Relaxed) <= call {
+            Err(Trouble::Cancelled.into())
         } else {
             Ok(())
         }
@@ -124,17 +124,19 @@ impl Membership {
     #[cold]
     pub(crate) fn settle(&self, call: Signature, fault: Fault) -> Error {
         let (me, members) = (self.job.rank, &self.watch.members);
-        let seen = match fault {
-            Fault::Closed(peer) => Cause::Lost(members[peer.0], Loss::Closed),
-            Fault::Mismatch(peer, theirs) => {
+        let seen = match *fault {
+            Trouble::Closed(peer) => Cause::Lost(members[peer.0], Loss::Closed),
+            Trouble::Mismatch(peer, theirs) => {
                 Cause::Mismatch(vec![(me, call), (members[peer.0], theirs)])
             }
-            Fault::Local(reason) => Cause::Broken { rank: me, reason },
-            Fault::TimedOut => Cause::Stalled { present: vec![me], waited: self.timeout },
-            Fault::Cancelled => Cause::Broken { rank: me, reason: "its call was cancelled".into() },
+            Trouble::Local(reason) => Cause::Broken { rank: me, reason },
+            Trouble::TimedOut => Cause::Stalled { present: vec![me], waited: self.timeout },
+            Trouble::Cancelled => {
+                Cause::Broken { rank: me, reason: "its call was cancelled".into() }
+            }
         };
         self.watch.state().slept_in = Some(call);
-        if self.check(call).is_ok() {
+        if self.check(call.number).is_ok() {
             let verdict = Verdict {
                 context: self.watch.context,
                 from_call: call.number,
@@ -142,11 +144,11 @@ impl Membership {
             };
             self.job.tell(Command::Propose(verdict));
         }
-        let undecided = |_: &mut State| self.check(call).is_ok();
+        let undecided = |_: &mut State| self.check(call.number).is_ok();
         let waited =
             self.watch.decided.wait_timeout_while(self.watch.state(), VERDICT_TIMEOUT, undecided);
         let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        let settled = state.cause.as_ref().filter(|_| self.check(call).is_err());
+        let settled = state.cause.as_ref().filter(|_| self.check(call.number).is_err());
         diagnose(settled.unwrap_or(&seen), call, members, &self.job.shared.roster)
     }
 }
@@ -177,7 +179,7 @@ impl Peers for Membership {
     fn may_sleep(&self, call: Signature, idle: Duration) -> Result<Duration, Fault> {
         self.watch.state().slept_in = Some(call);
         self.watch.slept.store(true, Relaxed);
-        self.check(call)?;
-        self.timeout.checked_sub(idle).ok_or(Fault::TimedOut)
+        self.check(call.number)?;
+        self.timeout.checked_sub(idle).ok_or_else(|| Trouble::TimedOut.into())
     }
 }

@@ -5,7 +5,7 @@
 
 use super::traffic::{Peers, Stall, Stream, Traffic};
 use crate::{
-    collectives::{Fault, Link, Signature, Step},
+    collectives::{Link, Signature, Step, Trouble},
     topology::Rank,
 };
 use bytemuck::{bytes_of, bytes_of_mut};
@@ -34,9 +34,11 @@ impl<P: Peers> Traffic<P> {
         match moved {
             Err(Errno::AGAIN | Errno::INTR) => {}
             Err(cause @ (Errno::NOMEM | Errno::NOBUFS)) => {
-                return Poll::Ready(Err(Fault::Local(format!("a socket failed: {cause}"))));
+                return Poll::Ready(
+                    Err(Trouble::Local(format!("a socket failed: {cause}")).into()),
+                );
             }
-            Ok(0) | Err(_) => return Poll::Ready(Err(Fault::Closed(peer))),
+            Ok(0) | Err(_) => return Poll::Ready(Err(Trouble::Closed(peer).into())),
             Ok(bytes) => {
                 self.moved.set(true);
                 done.set((done.get() + bytes) % (HEADER + len));

@@ -1,7 +1,7 @@
 //! What the transports of a context share with each other, and with the loop that polls them.
 
 use crate::{
-    collectives::{Fault, Signature},
+    collectives::{Fault, Signature, Trouble},
     topology::Rank,
 };
 use bytemuck::Zeroable;
@@ -50,7 +50,7 @@ pub(super) struct Stream {
 pub(crate) struct Traffic<P> {
     pub peers: P,
     streams: Vec<OnceCell<Box<Stream>>>,
-    pub(super) call: Cell<Signature>,
+    pub call: Cell<Signature>,
     pub(super) moved: Cell<bool>,
     pub(super) stalls: RefCell<Vec<Stall>>,
 }
@@ -99,6 +99,6 @@ impl<P: Peers> Traffic<P> {
 
     #[inline]
     pub(super) fn check(&self, from: Rank, theirs: Signature) -> Result<(), Fault> {
-        if theirs == self.call.get() { Ok(()) } else { Err(Fault::Mismatch(from, theirs)) }
+        if theirs == self.call.get() { Ok(()) } else { Err(Trouble::Mismatch(from, theirs).into()) }
     }
 }

@@ -5,7 +5,7 @@ use super::{
     traffic::{MAX_STALLS, Peers, Stall, Traffic},
 };
 use crate::{
-    collectives::{Fault, Signature},
+    collectives::{Fault, Trouble},
     topology::Rank,
 };
 use rustix::{
@@ -37,10 +37,8 @@ impl<P: Peers> Waiter<'_, P> {
     #[inline]
     pub(crate) fn block_on(
         &self,
-        signature: Signature,
         mut call: Pin<&mut impl Future<Output = Result<(), Fault>>>,
     ) -> Result<(), Fault> {
-        self.traffic.call.set(signature);
         let mut idle = Idle::default();
         loop {
             self.traffic.stalls.borrow_mut().clear();
@@ -79,7 +77,9 @@ impl<P: Peers> Waiter<'_, P> {
                 Stall::Socket(..) => None,
             });
             match (std::mem::replace(&mut idle.gone, gone), gone) {
-                (Some(before), Some(peer)) if before == peer => return Err(Fault::Closed(peer)),
+                (Some(before), Some(peer)) if before == peer => {
+                    return Err(Trouble::Closed(peer).into());
+                }
                 (_, Some(_)) => {}
                 (_, None) => self.sleep(&stalls, limit.min(LONGEST_SLEEP))?,
             }
@@ -110,7 +110,7 @@ impl<P: Peers> Waiter<'_, P> {
         let limit = Timespec::try_from(limit).unwrap_or_default();
         match rustix::event::poll(&mut watched[..count], Some(&limit)) {
             Ok(_) | Err(Errno::INTR) => {}
-            Err(cause) => return Err(Fault::Local(format!("poll failed: {cause}"))),
+            Err(cause) => return Err(Trouble::Local(format!("poll failed: {cause}")).into()),
         }
         if !watched[0].revents().is_empty() {
             // Only this thread reads it, so it cannot have been emptied.

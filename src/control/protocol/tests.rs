@@ -50,11 +50,8 @@ fn a_frozen_rank_is_lost_after_the_peer_timeout_and_no_sooner() {
 fn heartbeats_reveal_calls_that_share_no_link() {
     each_schedule(|cluster| {
         let odd = cluster.any_rank();
-        let call = |rank| {
-            let mut call = Signature::new(Collective::Broadcast).root(usize::from(rank == odd));
-            call.number = 1;
-            call
-        };
+        let call =
+            |rank| Signature::new(Collective::Broadcast).root(usize::from(rank == odd)).numbered(1);
         let sides: Vec<_> = (0..cluster.size()).map(|r| (Rank(r), call(Rank(r)))).collect();
         sides.iter().for_each(|&(rank, call)| cluster.sleep_in(rank, call));
         cluster.run_ticks(30);

@@ -6,7 +6,7 @@ use super::{
     segment::{Segment, Shape},
 };
 use crate::{
-    collectives::{Fault, Step},
+    collectives::{Fault, Step, Trouble},
     topology::{LocalRank, Rank},
     transport::traffic::{Peers, Stall, Traffic},
 };
@@ -32,7 +32,7 @@ pub(crate) fn can_share_memory() -> bool {
 }
 
 fn failed(cause: impl Into<io::Error>) -> Fault {
-    Fault::Local(format!("it cannot share memory with its node: {}", cause.into()))
+    Trouble::Local(format!("it cannot share memory with its node: {}", cause.into())).into()
 }
 
 impl<P: Peers> ActiveBoard<'_, P> {
@@ -68,7 +68,7 @@ fn give(socket: &OwnedFd, peer: Rank, memory: &OwnedFd) -> Result<(), Fault> {
     control.push(SendAncillaryMessage::ScmRights(&rights));
     match rustix::net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL) {
         Ok(_) => Ok(()),
-        Err(Errno::PIPE | Errno::CONNRESET) => Err(Fault::Closed(peer)),
+        Err(Errno::PIPE | Errno::CONNRESET) => Err(Trouble::Closed(peer).into()),
         Err(cause) => Err(failed(cause)),
     }
 }
@@ -89,6 +89,6 @@ fn take(peer: Rank, traffic: &Traffic<impl Peers>) -> Step<OwnedFd> {
             // The kernel drops a descriptor that the receiver has no room for.
             Poll::Ready(memory.ok_or_else(|| failed(Errno::MFILE)))
         }
-        _ => Poll::Ready(Err(Fault::Closed(peer))),
+        _ => Poll::Ready(Err(Trouble::Closed(peer).into())),
     }
 }
