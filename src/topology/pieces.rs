@@ -33,9 +33,9 @@ impl Sizes {
             return Self { short: (8 * KIB).min(piece), piece, lane, lag: 2 * ranks };
         }
         let steps = 2 * nodes - 1;
-        let piece = if ranks == 1 { 256 * KIB } else { lane / 4 };
+        let piece = if ranks == 1 { 128 * KIB } else { lane / 4 };
         let piece = piece.min(1 << (WINDOW_BYTES / steps).max(GRAIN).ilog2());
-        let lag = (1024 * KIB / piece).max(nodes).min(WINDOW_BYTES / steps / piece).max(1);
+        let lag = (512 * KIB / piece).max(nodes).min(WINDOW_BYTES / steps / piece).max(1);
         Self { short: (32 * KIB / nodes.ilog2() as usize).min(piece), piece, lane, lag }
     }
 }
