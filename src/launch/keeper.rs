@@ -1,8 +1,10 @@
 //! A small process that kills the job when the launcher ends, even by `SIGKILL`.
 //!
-//! The keeper leads the process group of every rank, and so of their children too. It reads a pipe
-//! that only the launcher can write to, and kills the group when that closes.
+//! The keeper leads the process group of every rank, and so of their children too. It reads the ranks'
+//! numbers from a pipe that only the launcher can write to. When that closes, it kills the group and
+//! those that have left it.
 
+use super::family::{Family, MARK};
 use rustix::process::{
     Pid, Signal, getpgrp, getpid, kill_current_process_group, kill_process_group,
 };
@@ -30,29 +32,55 @@ pub fn keep() -> io::Result<()> {
         // The handler stays installed, which is all that is needed to outlive the signal.
         drop(signal(SignalKind::from_raw(relayed.as_raw()))?);
     }
+    let mut family = Family::of(getpid());
     io::stdout().write_all(b"\n")?;
-    let _ = io::copy(&mut io::stdin(), &mut io::sink());
+    for line in io::stdin().lines().map_while(Result::ok) {
+        family.iter_mut().for_each(|family| family.learn(&line));
+    }
+    family.iter_mut().for_each(Family::kill);
     Ok(kill_current_process_group(Signal::KILL)?)
 }
 
-/// The launcher's end. Dropping it kills the group.
-pub(super) struct Keeper(Child);
+/// The launcher's end. Dropping it kills the job.
+pub(super) struct Keeper {
+    process: Child,
+    family: Option<Family>,
+}
 
 impl Keeper {
     pub fn start() -> io::Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
         command.arg(KEEPER_ARGUMENT).process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut keeper = Self(command.spawn()?);
-        keeper.0.stdout.take().map_or(Ok(()), |mut ready| ready.read_exact(&mut [0]))?;
+        let process = command.spawn()?;
+        let mut keeper = Self { family: Family::of(Pid::from_child(&process)), process };
+        keeper.process.stdout.take().map_or(Ok(()), |mut ready| ready.read_exact(&mut [0]))?;
         Ok(keeper)
     }
 
-    /// The keeper is not reaped before it is dropped, so this number cannot pass to another group.
-    pub fn group(&self) -> Pid {
-        Pid::from_child(&self.0)
+    /// Starts a rank that cannot outlive the launcher.
+    pub fn spawn(
+        &mut self,
+        mut command: tokio::process::Command,
+    ) -> io::Result<tokio::process::Child> {
+        command.process_group(self.group().as_raw_pid());
+        command.envs(self.family.as_ref().map(|family| (MARK, family.mark())));
+        let rank = command.spawn()?;
+        let line = self.family.as_mut().and_then(|family| family.adopt(rank.id()?));
+        if let (Some(line), Some(pipe)) = (line, &mut self.process.stdin) {
+            // If the keeper has been killed, the launcher can still end the job.
+            let _ = pipe.write_all(line.as_bytes());
+        }
+        Ok(rank)
     }
 
-    pub fn signal(&self, signal: Signal) {
+    /// The keeper is not reaped before it is dropped, so this number cannot pass to another group.
+    fn group(&self) -> Pid {
+        Pid::from_child(&self.process)
+    }
+
+    pub fn signal(&mut self, signal: Signal) {
+        // Strays come first, while the parents that they are found by still live.
+        self.family.iter_mut().for_each(|family| family.signal_strays(signal));
         // This fails only if the whole group has ended.
         let _ = kill_process_group(self.group(), signal);
     }
@@ -60,7 +88,8 @@ impl Keeper {
 
 impl Drop for Keeper {
     fn drop(&mut self) {
-        self.signal(Signal::KILL);
-        let _ = self.0.wait();
+        self.family.iter_mut().for_each(Family::kill);
+        let _ = kill_process_group(self.group(), Signal::KILL);
+        let _ = self.process.wait();
     }
 }

@@ -1,6 +1,8 @@
 //! Starts a job's processes on this machine, relays their output, and sees that none outlives it.
 #![forbid(unsafe_code)]
 
+mod blame;
+mod family;
 mod keeper;
 mod output;
 mod placement;

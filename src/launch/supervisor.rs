@@ -2,6 +2,7 @@
 
 use super::{
     Placement,
+    blame::Blame,
     keeper::{Keeper, RELAYED},
     output::Sink,
     placement::Slot,
@@ -39,8 +40,8 @@ pub struct Launch {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
-    #[error("rank {rank} failed first: {status}")]
-    Rank { rank: usize, status: ExitStatus },
+    #[error("{0}")]
+    Rank(Blame),
     #[error("stopped by signal {}", .0.as_raw())]
     Interrupted(Signal),
     #[error("cannot start {program:?}: {cause}")]
@@ -53,7 +54,7 @@ impl Failure {
     /// As a shell would give it.
     pub fn exit_code(&self) -> u8 {
         let code = match self {
-            Self::Rank { status, .. } => {
+            Self::Rank(Blame { status, .. }) => {
                 status.code().or(status.signal().map(|signal| 128 + signal))
             }
             Self::Interrupted(signal) => Some(128 + signal.as_raw()),
@@ -94,14 +95,13 @@ impl Launch {
 
     async fn supervise(&self, stdout: Sink, stderr: Sink) -> Result<(), Failure> {
         let mut signals = listen_for_signals()?;
-        let (keeper, (_reservation, port)) = (Keeper::start()?, reserve_port()?);
+        let (mut keeper, (_reservation, port)) = (Keeper::start()?, reserve_port()?);
         let token = (0..2).map(|_| getrandom::u64().map(|bits| format!("{bits:016x}")));
         let token: String =
             token.collect::<Result<_, _>>().map_err(|e| io::Error::other(e.to_string()))?;
         let (mut ranks, mut relays) = (Ranks::new(), JoinSet::new());
         for (rank, slot) in self.placement.slots().enumerate() {
-            let mut command = self.command(rank, &slot, port, &token);
-            let child = command.process_group(keeper.group().as_raw_pid()).spawn();
+            let child = keeper.spawn(self.command(rank, &slot, port, &token));
             let mut child =
                 child.map_err(|cause| Failure::Start { program: self.program.clone(), cause })?;
             let prefix = format!("[rank {rank}] ");
@@ -111,14 +111,17 @@ impl Launch {
             ranks.spawn(async move { (rank, child.wait().await) });
         }
 
+        let mut failed = Vec::new();
         let outcome = tokio::select! {
-            outcome = first_failure(&mut ranks) => outcome,
+            first = next_failure(&mut ranks) => {
+                first.map(|first| failed.extend(first)).map_err(Failure::System)
+            }
             Some(signal) = signals.recv() => Err(Failure::Interrupted(signal)),
         };
         let stop = async {
             if let Err(Failure::Interrupted(signal)) = outcome {
                 keeper.signal(signal);
-            } else if timeout(LAST_WORDS, all_ended(&mut ranks)).await.is_err() {
+            } else if timeout(LAST_WORDS, note_failures(&mut ranks, &mut failed)).await.is_err() {
                 keeper.signal(Signal::TERM);
             }
             let _ = timeout(GRACE, all_ended(&mut ranks)).await;
@@ -128,7 +131,7 @@ impl Launch {
             _ = signals.recv() => {}
         }
         drop(keeper);
-        // A process that left the group may hold a pipe for ever, so a relay must show progress.
+        // A process that escaped the keeper may hold a pipe for ever, so a relay must show progress.
         let _ = timeout(GRACE, all_ended(&mut ranks)).await;
         while !relays.is_empty() {
             let stalled = timeout(LAST_WORDS, relays.join_next()).await.is_err();
@@ -138,7 +141,7 @@ impl Launch {
                 break;
             }
         }
-        outcome
+        Blame::among(&failed).map_or(outcome, |blame| Err(Failure::Rank(blame)))
     }
 
     /// The user's own port and token are kept.
@@ -172,15 +175,22 @@ impl Launch {
     }
 }
 
-async fn first_failure(ranks: &mut Ranks) -> Result<(), Failure> {
+/// `None` once every rank has ended.
+async fn next_failure(ranks: &mut Ranks) -> io::Result<Option<(usize, ExitStatus)>> {
     while let Some(ended) = ranks.join_next().await {
         let (rank, status) = ended.map_err(io::Error::other)?;
         match status? {
             status if status.success() => {}
-            status => return Err(Failure::Rank { rank, status }),
+            status => return Ok(Some((rank, status))),
         }
     }
-    Ok(())
+    Ok(None)
+}
+
+async fn note_failures(ranks: &mut Ranks, failed: &mut Vec<(usize, ExitStatus)>) {
+    while !ranks.is_empty() {
+        failed.extend(next_failure(ranks).await.ok().flatten());
+    }
 }
 
 async fn all_ended(ranks: &mut Ranks) {

@@ -6,7 +6,7 @@ use crate::{
     reference::check_sum,
 };
 use rustix::process::Signal;
-use std::process::Command;
+use std::{process::Command, time::Instant};
 
 pub fn tierce(flags: &str) -> Command {
     let mut command = clean_command(env!("CARGO_BIN_EXE_tierce"));
@@ -83,10 +83,92 @@ fn no_process_outlives_an_interrupted_or_killed_launcher() {
 }
 
 #[test]
+fn the_likeliest_cause_is_blamed_and_not_the_survivor_that_ended_first() {
+    for (second, third, code, blamed) in [
+        ("exit 7", "kill -9 $$", 137, "rank 2 failed"),
+        ("exit 7", "exit 1", 7, "rank 1 failed"),
+        ("exit 1", "exit 1", 1, "rank 0 failed"),
+    ] {
+        // Each of the others ends once rank 0 has been reaped.
+        let folder = tempfile::tempdir().unwrap();
+        let line = format!(
+            "cd {}; touch ready$RANK
+             if [ $RANK = 0 ]; then
+                 until [ -e ready1 -a -e ready2 ]; do sleep 0.01; done; echo $$ > pid; exit 1
+             fi
+             until [ -s pid ] && [ ! -e /proc/$(cat pid) ]; do sleep 0.01; done
+             case $RANK in 1) {second};; 2) {third};; *) exec sleep 1000;; esac",
+            folder.path().display()
+        );
+        let (status, text) = run_shell("run -n 4", &line).end();
+        assert!(status.code() == Some(code) && text.contains(blamed), "{status}: {text}");
+        let (_, others) = text.split_once("other ranks that failed: ").expect(&text);
+        assert_eq!(others.split(',').count(), 2, "{text}");
+    }
+}
+
+/// Each prints the number of a process outside the job's group. Only the last is an orphan, and
+/// only that one keeps its variables.
+const STRAYS: [&str; 3] = [
+    "exec env -i timeout 60 sh -c 'echo pids $$; exec sleep 60'",
+    "env -i setsid sh -c 'trap \"\" TERM; echo pids $$; exec sleep 60' & wait",
+    "(setsid sh -c 'echo pids $$; exec sleep 60' &); sleep 60",
+];
+
+#[test]
+fn processes_that_leave_the_group_end_with_the_job() {
+    for stray in STRAYS {
+        for killed in [true, false] {
+            let folder = tempfile::tempdir().unwrap();
+            let flag = folder.path().join("fail");
+            let wait = format!("until [ -e {} ]; do sleep 0.01; done", flag.display());
+            let line = format!("[ $RANK = 0 ] && {{ {wait}; exit 3; }}; {stray}");
+            let launcher = run_shell("run -n 2", &line);
+            let (pids, start) = (await_pids(&launcher, 1), Instant::now());
+            if killed {
+                launcher.signal(Signal::KILL)
+            } else {
+                std::fs::write(flag, "").unwrap()
+            }
+            assert_eq!(launcher.end().0.code(), (!killed).then_some(3));
+            await_death(&pids);
+            assert!(start.elapsed().as_secs() < 50, "this ran to its own end: {stray}");
+        }
+    }
+}
+
+#[test]
+fn a_rank_hears_the_signal_that_stops_the_launcher() {
+    for (signal, name) in [(Signal::INT, "INT"), (Signal::TERM, "TERM")] {
+        let rank = format!("trap 'echo heard {name}; exit' {name}; echo pids $$; sleep 60 & wait");
+        let line = r#"[ $RANK = 1 ] && exec setsid sh -c "$0"; eval "$0""#;
+        let launcher = Process::start(tierce("run -n 2 -- sh -c").args([line, &rank]));
+        await_pids(&launcher, 2);
+        launcher.signal(signal);
+        let (status, text) = launcher.end();
+        assert_eq!(status.code(), Some(128 + signal.as_raw()), "{text}");
+        assert_eq!(text.matches(&format!("heard {name}")).count(), 2, "{text}");
+    }
+}
+
+#[test]
+fn each_launch_gives_its_ranks_a_new_token() {
+    let token = || {
+        let text = all_succeed([run_shell("run -n 2", "echo =$TIERCE_TOKEN")]).concat();
+        let tokens: Vec<_> = text.lines().map(|line| line.split_once('=').unwrap().1).collect();
+        assert!(!tokens[0].is_empty() && tokens[0] == tokens[1], "{text}");
+        tokens[0].to_owned()
+    };
+    assert_ne!(token(), token());
+}
+
+#[test]
 fn a_bad_flag_is_named_with_what_was_expected() {
     for (flags, code, expected) in [
         ("run -n 0 -- true", 2, "'0' for '-n <N>': expected a number of ranks"),
         ("run --layout 2,,1 -- true", 2, "'2,,1' for '--layout <4,2,1>': expected the ranks"),
+        ("run --layout -1 -- true", 2, "'-1' for '--layout <4,2,1>': expected the ranks"),
+        ("run --layout -1,2 -- true", 2, "'-1,2' for '--layout <4,2,1>': expected the ranks"),
         ("run -n 2 --layout 2 -- true", 2, "cannot be used with"),
         ("run -- no-such-program", 127, "cannot start \"no-such-program\""),
         ("bench -e 12Q", 2, "'12Q' for '--max-bytes <SIZE>': expected a size"),

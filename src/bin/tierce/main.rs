@@ -22,8 +22,8 @@ struct Cli {
 enum Command {
     /// Start a program once for each rank
     ///
-    /// Each line of output starts with its rank. The first rank to fail stops the rest, and gives
-    /// the exit code. Without -n or --layout there is one rank.
+    /// Each line of output starts with its rank. The first rank to fail stops the rest, and the
+    /// likeliest cause gives the exit code. Without -n or --layout there is one rank.
     Run {
         #[command(flatten)]
         placement: PlacementFlags,
@@ -52,7 +52,7 @@ struct PlacementFlags {
     #[arg(short = 'n', value_name = "N", value_parser = Placement::from_count, allow_negative_numbers = true)]
     ranks: Option<Placement>,
     /// Make nodes of these sizes on this machine, which talk through TCP
-    #[arg(long, value_name = "4,2,1", value_parser = Placement::from_layout)]
+    #[arg(long, value_name = "4,2,1", value_parser = Placement::from_layout, allow_hyphen_values = true)]
     layout: Option<Placement>,
 }
 
