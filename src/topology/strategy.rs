@@ -31,8 +31,8 @@ impl ParallelStrategy {
     /// Resolves the endpoints, and finds `current_endpoint` among them.
     ///
     /// # Errors
-    /// If an endpoint is malformed, does not resolve or is listed twice, or the current one is not
-    /// listed.
+    /// If an endpoint is malformed, does not resolve, is unspecified (`0.0.0.0`, `::`) or is listed
+    /// twice, or the current one is not listed.
     pub fn new(endpoints: &[String], current_endpoint: &str) -> Result<Self> {
         if !(1..=MAX_RANKS).contains(&endpoints.len()) {
             let count = endpoints.len();
@@ -144,6 +144,12 @@ impl Endpoint {
             known.get(&host).map_or_else(|| host.resolve(), |&ip| Ok(ip)).map_err(|cause| {
                 Error::invalid(format!("the host of endpoint {text:?} does not resolve: {cause}"))
             })?;
+        if ip.is_unspecified() {
+            return Err(Error::invalid(format!(
+                "endpoint {text:?} has the unspecified address {ip}: expected the address at which \
+                 the other ranks reach it"
+            )));
+        }
         known.insert(host.clone(), ip);
         Ok(Self { host, address: SocketAddr::new(ip, port) })
     }
@@ -196,6 +202,9 @@ mod tests {
             ("127.0.0.256:1", "127.0.0.1:1", "\"127.0.0.256:1\": expected"),
             ("::1:5", "[::1]:5", "\"::1:5\": expected"),
             ("a\nb:5", "127.0.0.1:1", "\"a\\nb:5\": expected"),
+            ("0.0.0.0:1", "0.0.0.0:1", "\"0.0.0.0:1\" has the unspecified address"),
+            ("[::]:1", "[::]:1", "\"[::]:1\" has the unspecified address"),
+            ("[::ffff:0.0.0.0]:1", "127.0.0.1:1", "has the unspecified address 0.0.0.0"),
             ("localhost:1,127.0.0.1:1", "localhost:1", "127.0.0.1:1 is listed twice"),
             ("127.0.0.1:1", "127.0.0.1:2", "\"127.0.0.1:2\" is not in the list"),
         ] {
