@@ -18,7 +18,10 @@ pub(super) fn dispatch(filter: Option<&str>) -> Option<Dispatch> {
     if !targets.iter().all(|(target, _)| target.starts_with("tierce")) {
         return None;
     }
-    let printer =
-        tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(LevelFilter::TRACE);
+    // Colours would come on whenever another crate of the program enabled that feature.
+    let printer = tracing_subscriber::fmt()
+        .with_ansi(false)
+        .with_writer(std::io::stderr)
+        .with_max_level(LevelFilter::TRACE);
     Some(Dispatch::new(printer.finish().with(targets)))
 }
