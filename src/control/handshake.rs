@@ -10,6 +10,7 @@ use super::{
 };
 use bytemuck::{Pod, Zeroable, bytes_of, bytes_of_mut};
 use hmac::{Hmac, Mac};
+use rustix::process::{Resource, getrlimit};
 use sha2::Sha256;
 use socket2::SockAddr;
 use std::{collections::VecDeque, io, sync::Arc, time::Duration};
@@ -131,20 +132,31 @@ impl Token {
     /// Passes on each caller that proves the token, with what it wants. Others hold up nobody.
     pub(super) async fn admit(self, listener: Socket, arrivals: mpsc::Sender<(Socket, Hello)>) {
         let mut unproven = VecDeque::<JoinHandle<()>>::new();
+        // Most descriptors are left for the job's own links and memory.
+        let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let room = (files / 4).clamp(1, MAX_UNPROVEN as u64) as usize;
         loop {
-            match listener.accept().await {
+            let accepted = listener.accept().await;
+            unproven.retain(|task| !task.is_finished());
+            match accepted {
                 Ok(socket) => {
-                    unproven.retain(|task| !task.is_finished());
                     unproven
-                        .drain(..unproven.len().saturating_sub(MAX_UNPROVEN - 1))
+                        .drain(..unproven.len().saturating_sub(room - 1))
                         .for_each(|t| t.abort());
                     unproven.push_back(tokio::spawn(self.clone().vet(socket, arrivals.clone())));
                     tokio::task::yield_now().await;
                 }
-                Err(cause) => {
-                    tracing::warn!("cannot accept a connection: {cause}");
-                    tokio::time::sleep(Duration::from_millis(500)).await;
-                }
+                Err(cause) => match unproven.pop_front() {
+                    // Descriptors have run out, most likely. Its own is free once it has ended.
+                    Some(oldest) => {
+                        oldest.abort();
+                        let _ = oldest.await;
+                    }
+                    None => {
+                        tracing::warn!("cannot accept a connection: {cause}");
+                        tokio::time::sleep(Duration::from_millis(500)).await;
+                    }
+                },
             }
         }
     }
@@ -165,5 +177,32 @@ impl Token {
             }
             Ok(Err(failure)) => tracing::warn!("refused a connection from {from}: {failure}"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::net::{Ipv4Addr, SocketAddr};
+
+    #[tokio::test]
+    async fn each_end_refuses_another_version() {
+        let listener = Socket::listen(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).unwrap();
+        let (address, token) = (listener.local_address().unwrap().into(), Token::new(""));
+        let newer = Greeting { version: (VERSION + 1).to_le_bytes(), ..Greeting::new() };
+        // With a proof, so that an end that overlooks the version does not wait for one.
+        let opening = [bytes_of(&newer), &Proof::default()].concat();
+        let refused = |failure| matches!(failure, Some(Failure::Version(v)) if v == VERSION + 1);
+
+        let caller = Socket::connect(&address).await.unwrap();
+        caller.write_all(&opening).await.unwrap();
+        assert!(refused(token.answer(&listener.accept().await.unwrap()).await.err()));
+
+        let (called, _socket) = tokio::join!(token.call(&address), async {
+            let socket = listener.accept().await.unwrap();
+            socket.write_all(&opening).await.unwrap();
+            socket
+        });
+        assert!(refused(called.err()));
     }
 }
