@@ -9,7 +9,7 @@ use super::{
     socket::{Socket, encode, unix_address},
     watch::Watch,
 };
-use crate::topology::Rank;
+use crate::{error::Error, topology::Rank};
 use serde::{Serialize, de::DeserializeOwned};
 use std::{collections::HashMap, io, sync::Arc, time::Duration};
 use tokio::{
@@ -207,9 +207,12 @@ impl Driver {
         if same_process || self.shared.is_gone(*rank) || self.shared.is_gone(self.me.rank) {
             return Reply::Later;
         }
+        let difference = self.me.check(applicant).err().map(Error::from);
+        let difference = difference.map_or(String::new(), |text| format!("; {text}"));
         let reason = format!(
             "port {} is busy with a job that has already started: {rank} ({}) belongs to another \
-             job, or is left from an earlier try",
+             job, is left from an earlier try, or asks for a port that another live context \
+             holds{difference}",
             self.me.address.port(),
             applicant.address
         );
@@ -310,3 +313,7 @@ impl Driver {
         });
     }
 }
+
+#[cfg(test)]
+#[path = "driver_tests.rs"]
+mod tests;

@@ -42,11 +42,13 @@ pub(super) struct Lobby {
     host: Applicant,
     /// By rank, each with the address of rank 0 that it reached. Rank 0's own stays empty.
     guests: Vec<Option<(Applicant, IpAddr)>>,
+    /// The ranks that have had a seat and left it.
+    departed: HashSet<Rank>,
 }
 
 impl Lobby {
     pub fn new(host: Applicant) -> Self {
-        Self { guests: vec![None; host.world_size], host }
+        Self { guests: vec![None; host.world_size], departed: HashSet::new(), host }
     }
 
     pub fn host(&self) -> &Applicant {
@@ -82,19 +84,33 @@ impl Lobby {
 
     pub fn vacate(&mut self, rank: Rank) {
         self.guests[rank.0] = None;
+        self.departed.insert(rank);
     }
 
     pub fn missing(&self) -> impl Iterator<Item = Rank> {
         (1..self.guests.len()).filter(|&rank| self.guests[rank].is_none()).map(Rank)
     }
 
-    pub fn give_up(&self, waited: Duration) -> Refusal {
-        let names = listed(self.missing().map(|rank| match self.host.endpoints.get(rank.0) {
+    /// `impatient` is the rank whose time ran out, after it had `waited` in this lobby.
+    pub fn give_up(&self, impatient: Rank, waited: Duration) -> Refusal {
+        let name = |rank: Rank| match self.host.endpoints.get(rank.0) {
             Some(endpoint) => format!("{rank} ({endpoint})"),
             None => rank.to_string(),
-        }));
+        };
+        let (left, absent): (Vec<_>, Vec<_>) =
+            self.missing().partition(|rank| self.departed.contains(rank));
+        let groups = [(absent, "never joined"), (left, "joined and then left")].into_iter();
+        let groups = groups.filter(|(ranks, _)| !ranks.is_empty()).map(|(ranks, story)| {
+            format!("{}, which {story}", listed(ranks.into_iter().map(name)))
+        });
+        let limit = match impatient {
+            Rank(0) => "TIERCE_TIMEOUT".into(),
+            guest => format!("what was left of TIERCE_TIMEOUT on {guest}"),
+        };
         let text = format!(
-            "timed out after {waited:.1?} (TIERCE_TIMEOUT): missing {names}, which never joined"
+            "timed out after {:.1}s ({limit}): missing {}",
+            waited.as_secs_f64(),
+            groups.collect::<Vec<_>>().join(", and ")
         );
         Refusal::Missing(self.missing().collect(), text)
     }

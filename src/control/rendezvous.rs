@@ -66,6 +66,8 @@ pub(super) struct Formed {
 struct Guest {
     socket: Socket,
     process: u64,
+    /// What was left of its timeout when it came.
+    patience: Duration,
     deadline: Instant,
 }
 
@@ -133,7 +135,8 @@ impl Invitation {
         let listener = listener.map_err(|cause| {
             let advice = match cause.kind() {
                 io::ErrorKind::AddrInUse => {
-                    ": the port is busy, with another job or a rank left from an earlier try"
+                    ": the port is busy, with another job, a rank left from an earlier try, or \
+                     another live context in this process"
                 }
                 io::ErrorKind::AddrNotAvailable => ": that is no address of this machine",
                 _ => "",
@@ -199,7 +202,11 @@ impl Invitation {
                 if lobby.missing().next().is_none() {
                     return Ok(());
                 } else if Instant::now() >= deadline {
-                    return Err(lobby.give_up(self.timeout));
+                    let first = guests.iter().find(|(_, guest)| guest.deadline == deadline);
+                    return Err(match first {
+                        Some((&rank, guest)) => lobby.give_up(rank, guest.patience),
+                        None => lobby.give_up(self.rank, self.timeout),
+                    });
                 }
             }
             tokio::select! {
@@ -246,7 +253,11 @@ impl Invitation {
                     return Ok(roster);
                 }
                 Ok(Ok(Reply::Refused(refusal))) => return Err(refusal.into()),
-                Ok(Ok(_)) => problem = "an earlier job still holds its port".into(),
+                Ok(Ok(_)) => {
+                    problem =
+                        "an earlier job, or another live context in this process, holds its port"
+                            .into()
+                }
                 Ok(Err(Failure::Io(cause))) => problem = cause.to_string(),
                 Ok(Err(failure)) => {
                     return Err(Error::join(format!(
@@ -309,13 +320,15 @@ async fn seat(
         return Ok(None);
     };
     let (rank, process) = (applicant.rank, applicant.machine.process);
-    let deadline = Instant::now() + applicant.patience.min(lobby.host().patience);
+    let patience = applicant.patience.min(lobby.host().patience);
+    let deadline = Instant::now() + patience;
     if guests.get(&rank).is_some_and(|guest| guest.socket.is_closed()) {
         guests.remove(&rank);
         lobby.vacate(rank);
     }
     let Err(refusal) = lobby.admit(*applicant, reached.ip()) else {
-        guests.insert(rank, Guest { socket, process, deadline });
+        tracing::debug!("{rank} joined");
+        guests.insert(rank, Guest { socket, process, patience, deadline });
         return Ok(Some(deadline));
     };
     let _ = socket.send(&Reply::Refused(refusal.clone())).await;

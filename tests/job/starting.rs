@@ -7,11 +7,12 @@ use crate::{
     reference::check_sum,
 };
 use std::{
-    io::Write,
+    fs::File,
+    io::{Read, Write},
     net::{TcpListener, TcpStream},
     time::Duration,
 };
-use tierce::{HeterParallelContext, ParallelStrategy, Result};
+use tierce::{HeterParallelContext, Options, ParallelStrategy, Result};
 
 fn sum_and_tell(ctx: HeterParallelContext) -> Result<()> {
     check_sum(&ctx)?;
@@ -112,14 +113,84 @@ fn a_rank_with_the_wrong_token_is_refused_and_missed() {
     let job = Job::of(sum_and_tell).with("TIERCE_TIMEOUT", 3).with("TIERCE_TOKEN", "right");
     let mut ranks = job.with_on(2, "TIERCE_TOKEN", "wrong").start();
     all_fail_with([ranks.remove(2)], &["rank 2 was refused", "TIERCE_TOKEN"]);
+    let host = ranks.remove(0);
+    all_fail_with([host], &["refused a connection from", "the tokens differ", "missing rank 2"]);
     all_fail_with(ranks, &["missing rank 2"]);
+}
+
+#[test]
+fn the_log_has_no_colours() {
+    let job = Job::of(sum_and_tell).with("TIERCE_LOG", "debug").with("NO_COLOR", "");
+    let text = job.succeeds().concat();
+    assert!(text.contains("DEBUG") && !text.contains('\x1b'), "{text:?}");
+}
+
+#[test]
+fn options_override_the_token_and_the_timeout() {
+    let job = Job::of_process(|| {
+        let mut options = Options::default();
+        options.token = Some("shared".into());
+        options.timeout = given("SECONDS_TO_WAIT").parse().ok().map(Duration::from_secs);
+        sum_and_tell(HeterParallelContext::from_env_with(options)?)
+    });
+    let job = job.with("TIERCE_TIMEOUT", 30).with_on(2, "TIERCE_TOKEN", "its own");
+    job.succeeds();
+    all_fail_with([job.with("SECONDS_TO_WAIT", 1).start_rank(0)], &["timed out after 1.0s"]);
+}
+
+#[test]
+fn the_timeout_that_ran_out_is_the_one_reported() {
+    let job = Job::of(sum_and_tell).with_on(1, "TIERCE_TIMEOUT", 2);
+    let host = job.start_rank(0);
+    await_listener(&job.port);
+    for (_, text) in [job.start_rank(1), host].map(Process::end) {
+        let waited = text.split_once("timed out after ").and_then(|(_, rest)| rest.split_once('s'));
+        assert!(
+            waited.is_some_and(|(seconds, _)| seconds.parse::<f64>().unwrap() <= 2.0),
+            "{text}"
+        );
+        assert!(text.contains("TIERCE_TIMEOUT on rank 1"), "{text}");
+    }
+}
+
+/// Gives rank 0, once rank 1 has joined it and been killed.
+fn host_of_a_killed_guest(job: &Job) -> Process {
+    let host = job.with("TIERCE_LOG", "debug").start_rank(0);
+    let _guest = job.start_rank(1);
+    host.await_text("rank 1 joined");
+    host
+}
+
+#[test]
+fn a_rank_that_joined_and_died_is_told_from_those_that_never_came() {
+    let job = Job::of(sum_and_tell);
+    let ranks = [host_of_a_killed_guest(&job), job.with("TIERCE_TIMEOUT", 2).start_rank(2)];
+    let words = "missing rank 3, which never joined, and rank 1, which joined and then left";
+    all_fail_with(ranks, &["Timeout [1, 3]", words]);
+}
+
+#[test]
+fn a_rank_restarted_during_the_join_takes_its_seat_again() {
+    let job = Job::of(sum_and_tell);
+    let host = host_of_a_killed_guest(&job);
+    all_succeed([host, job.start_rank(1), job.start_rank(2), job.start_rank(3)]);
+}
+
+#[test]
+fn ranks_with_one_address_that_cannot_share_memory_use_tcp() {
+    // Shared memory is a file, which this limit leaves no room for.
+    let job = Job::of(sum_and_tell).after_shell("trap '' XFSZ; [ $RANK != 1 ] || ulimit -f 1");
+    let printed = job.succeeds();
+    assert!(printed[0].contains("cannot share memory"), "{}", printed[0]);
+    assert_places(printed, &[0, 1, 0, 1], 2);
 }
 
 #[test]
 fn a_busy_port_is_named() {
     let (job, holder) = (Job::of(sum_and_tell), TcpListener::bind("127.0.0.1:0").unwrap());
     let port = holder.local_addr().unwrap().port().to_string();
-    all_fail_with([job.with("MASTER_PORT", &port).start_rank(0)], &[&port, "the port is busy"]);
+    let words = [&port, "the port is busy", "another live context in this process"];
+    all_fail_with([job.with("MASTER_PORT", &port).start_rank(0)], &words);
 }
 
 #[test]
@@ -133,7 +204,9 @@ fn a_second_job_on_a_running_jobs_port_is_turned_away() {
     let job = job.with("DONE", folder.path().join("done").display());
     let first = job.start();
     first.iter().for_each(|rank| rank.await_text("joined"));
-    job.fails_with(&["port", "is busy"]);
+    job.fails_with(&["port", "is busy", "another live context"]);
+    let late = job.with("WORLD_SIZE", 5).start_rank(2);
+    all_fail_with([late], &["is busy", "WORLD_SIZE", "it is 4 on rank 0, and 5 on rank 2"]);
     std::fs::write(folder.path().join("done"), "").unwrap();
     all_succeed(first);
 }
@@ -183,6 +256,35 @@ fn health_checks_are_ignored() {
     std::thread::sleep(Duration::from_millis(100));
     ranks.extend((1..4).map(|rank| job.start_rank(rank)));
     all_succeed(ranks);
+}
+
+/// Connections that rank 0 has accepted, and that say nothing.
+fn silent_callers(port: &Port, count: usize) -> Vec<TcpStream> {
+    let mut callers: Vec<_> = (0..count).map(|_| await_listener(port)).collect();
+    callers.iter_mut().for_each(|caller| _ = caller.read(&mut [0]));
+    callers
+}
+
+#[test]
+fn silent_callers_leave_the_job_enough_files() {
+    let job = Job::of(sum_and_tell).after_shell("ulimit -n 256");
+    let mut ranks = vec![job.start_rank(0)];
+    let _silent = silent_callers(&job.port, 248);
+    ranks.extend((1..4).map(|rank| job.start_rank(rank)));
+    let text = all_succeed(ranks).concat();
+    assert!(!text.contains("cannot accept"), "{text}");
+}
+
+#[test]
+fn a_rank_that_runs_out_of_files_drops_its_oldest_silent_caller() {
+    let job = Job::of_process(|| {
+        let _held: Vec<_> = (0..210).map(|_| File::open("/dev/null").unwrap()).collect();
+        sum_and_tell(HeterParallelContext::from_env()?)
+    });
+    let job = job.after_shell("ulimit -n 256");
+    let host = job.start_rank(0);
+    let _silent = silent_callers(&job.port, 60);
+    assert!(!host.text().contains("cannot accept"), "{}", host.text());
 }
 
 #[test]
