@@ -3,7 +3,7 @@
 use super::{Calls, Input, Output, Protocol, TICK};
 use crate::{
     collectives::Signature,
-    control::message::{Cause, ContextId, Fact, Status},
+    control::message::{Cause, ContextId, Fact, Status, Verdict},
     topology::Rank,
 };
 use fastrand::Rng;
@@ -39,7 +39,8 @@ struct Process {
     status: Status,
     hub: Rank,
     followers: BTreeSet<Rank>,
-    cause: Option<Cause>,
+    /// In the order of hearing.
+    verdicts: Vec<Verdict>,
 }
 
 pub(super) struct Cluster {
@@ -61,7 +62,7 @@ impl Cluster {
             status,
             hub: Rank(0),
             followers: BTreeSet::new(),
-            cause: None,
+            verdicts: Vec::new(),
         };
         let processes = (0..size).map(process).collect();
         let mut cluster =
@@ -81,10 +82,26 @@ impl Cluster {
     }
 
     /// What each rank that was not struck down has been told.
-    pub fn causes(&self) -> impl Iterator<Item = Option<&Cause>> {
+    pub fn verdicts(&self) -> impl Iterator<Item = &[Verdict]> {
         let spared =
             self.processes.iter().filter(|p| matches!(p.health, Health::Well | Health::Left));
-        spared.map(|process| process.cause.as_ref())
+        spared.map(|process| &process.verdicts[..])
+    }
+
+    /// The first cause that each of them was told.
+    pub fn causes(&self) -> impl Iterator<Item = Option<&Cause>> {
+        self.verdicts().map(|heard| heard.first().map(|verdict| &verdict.cause))
+    }
+
+    pub fn propose(&mut self, rank: Rank, verdict: Verdict) {
+        self.give(rank, Input::Propose(verdict));
+    }
+
+    /// Loses what `rank` has in flight to some of the others, though never to all.
+    pub fn lose_some_messages_from(&mut self, rank: Rank) {
+        let others: Vec<_> = (0..self.size()).map(Rank).filter(|&to| to != rank).collect();
+        let spared = self.rng.choice(others);
+        self.wires.retain(|&(from, to), _| from != rank || Some(to) == spared || self.rng.bool());
     }
 
     pub fn sleep_in(&mut self, rank: Rank, call: Signature) {
@@ -184,7 +201,7 @@ impl Cluster {
                     self.post(rank, me, Input::FollowerClosed(rank));
                 }
                 Output::Learn(Fact::Failed(verdict)) => {
-                    self.processes[me.0].cause.get_or_insert(verdict.cause);
+                    self.processes[me.0].verdicts.push(verdict);
                     if self.exit_on_failure {
                         return self.end(me, Health::Left);
                     }
@@ -197,7 +214,7 @@ impl Cluster {
 
 impl fmt::Debug for Cluster {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ranks: Vec<_> = self.processes.iter().map(|p| (p.health, &p.cause)).collect();
+        let ranks: Vec<_> = self.processes.iter().map(|p| (p.health, &p.verdicts)).collect();
         write!(f, "seed {}: {ranks:?}", self.seed)
     }
 }

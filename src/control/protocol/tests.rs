@@ -3,7 +3,7 @@
 use super::simulation::{Cluster, PEER_TIMEOUT_TICKS};
 use crate::{
     collectives::{Collective, Signature},
-    control::message::{Cause, Loss},
+    control::message::{Cause, ContextId, Loss, Verdict},
     topology::Rank,
 };
 
@@ -29,6 +29,23 @@ fn survivors_name_the_killed_rank_and_not_those_that_left_because_of_it() {
         cluster.run_ticks(9);
         let lost = Cause::Lost(victim, Loss::Closed);
         assert!(cluster.causes().all(|cause| cause == Some(&lost)), "{cluster:?}");
+    });
+}
+
+#[test]
+fn a_verdict_that_only_some_heard_from_a_dying_hub_reaches_all_and_stands() {
+    each_schedule(|cluster| {
+        cluster.run_ticks(2);
+        let cause = Cause::Broken { rank: Rank(0), reason: "it ran out of memory".into() };
+        let verdict = Verdict { context: ContextId::WORLD, from_call: 0, cause };
+        cluster.propose(Rank(0), verdict.clone());
+        cluster.lose_some_messages_from(Rank(0));
+        cluster.kill(Rank(0));
+        cluster.run_ticks(30);
+        for heard in cluster.verdicts() {
+            let times = heard.iter().filter(|&heard| *heard == verdict).count();
+            assert!(times == 1 && heard.last() == Some(&verdict), "{cluster:?}");
+        }
     });
 }
 
