@@ -30,7 +30,7 @@ pub enum ErrorKind {
     RankLost,
     /// Live ranks did not join, or did not enter a call, in time.
     Timeout,
-    /// A rank's operating system refused something that it needs.
+    /// A rank's operating system, GPU driver or NCCL refused something that it needs.
     System,
 }
 

@@ -1,7 +1,7 @@
 //! Collective communication for distributed training.
 //!
 //! A [`HeterParallelContext`] groups a job's ranks into nodes by IP address. It reduces inside each
-//! node through shared memory, runs a ring over TCP between nodes, and broadcasts back, with the
+//! node (NCCL on GPUs, shared memory on CPUs), runs a ring over TCP between nodes, and broadcasts back, with the
 //! three stages at work at once.
 //!
 //! ```
@@ -17,13 +17,17 @@ compile_error!("tierce runs on 64-bit little-endian Linux");
 mod collectives;
 mod context;
 mod control;
+mod device;
 mod element;
 mod error;
 mod topology;
 mod transport;
 
-pub use context::{Buffer, BufferMut, HeterParallelContext, Options};
-pub use element::{Element, ReduceOp};
+pub use context::{
+    Buffer, BufferMut, Failed, HeterParallelContext, HostSlice, Options, Pending, Scope,
+};
+pub use device::{Device, DeviceSlice, Stream};
+pub use element::{Element, ReduceOp, Reduction, Wire};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use topology::ParallelStrategy;

@@ -3,7 +3,10 @@
 //! Both ends know a frame's length from the call's signature, which the transport adds and checks.
 
 use super::Signature;
-use crate::topology::{LocalRank, Rank};
+use crate::{
+    error::Error,
+    topology::{LocalRank, Rank},
+};
 use std::task::Poll;
 
 /// Boxed, so that a result comes back in a register: through memory, it is a tenth of a small call.
@@ -16,12 +19,20 @@ pub(crate) enum Trouble {
     Closed(Rank),
     /// That rank's frame belongs to another call.
     Mismatch(Rank, Signature),
+    /// That rank and this one differ in a way that no signature shows. The text gives both sides.
+    Disagreement(Rank, String),
     /// This rank cannot go on, for the reason given.
     Local(String),
     /// Nothing has moved for too long.
     TimedOut,
     /// The call has failed on another rank.
     Cancelled,
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Trouble::Local(error.to_string()).into()
+    }
 }
 
 /// One attempt to move a frame. While it is pending, it is repeated with the same arguments.
@@ -55,4 +66,7 @@ pub(crate) trait Board {
         len: usize,
         read: impl for<'a> FnOnce(&'a dyn Fn(LocalRank) -> &'a [u8]),
     ) -> Step;
+
+    /// Says that work was done although no frame moved, so the call should be polled again at once.
+    fn note_progress(&self);
 }

@@ -4,7 +4,9 @@ use super::{Fault, Step};
 use std::{future::poll_fn, pin::pin, task::Poll};
 
 /// Repeats `attempt` until it is no longer pending.
-pub(super) fn retry(mut attempt: impl FnMut() -> Step) -> impl Future<Output = Result<(), Fault>> {
+pub(crate) fn retry<T>(
+    mut attempt: impl FnMut() -> Step<T>,
+) -> impl Future<Output = Result<T, Fault>> {
     poll_fn(move |_| attempt())
 }
 
@@ -13,7 +15,7 @@ pub(super) fn until(ready: impl Fn() -> bool) -> impl Future<Output = ()> {
 }
 
 /// Runs two futures at once, until both end or one fails.
-pub(super) async fn both(
+pub(crate) async fn both(
     first: impl Future<Output = Result<(), Fault>>,
     second: impl Future<Output = Result<(), Fault>>,
 ) -> Result<(), Fault> {
@@ -25,4 +27,12 @@ pub(super) async fn both(
         if done == (true, true) { Poll::Ready(Ok(())) } else { Poll::Pending }
     })
     .await
+}
+
+/// Gives the other loops a turn, in a loop that never has to wait.
+pub(super) async fn pause(board: &impl super::Board) {
+    let mut paused = false;
+    board.note_progress();
+    poll_fn(|_| if std::mem::replace(&mut paused, true) { Poll::Ready(()) } else { Poll::Pending })
+        .await
 }

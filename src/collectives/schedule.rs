@@ -8,14 +8,14 @@ use super::{plan::Plan, poll::until};
 use std::{cell::Cell, cmp::Reverse, collections::BinaryHeap};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Key {
+pub(crate) struct Key {
     pub tick: usize,
     pub piece: usize,
     pub step: usize,
 }
 
 /// The transfers that a loop has seen coming. Kept between calls, so that they allocate nothing.
-pub(super) type Agenda = BinaryHeap<Reverse<Key>>;
+pub(crate) type Agenda = BinaryHeap<Reverse<Key>>;
 
 /// One loop's transfers in key order, given the `steps` that it takes for each piece.
 pub(super) fn in_order<'a, S: IntoIterator<Item = usize>>(
@@ -27,7 +27,7 @@ pub(super) fn in_order<'a, S: IntoIterator<Item = usize>>(
     let mut piece = 0;
     std::iter::from_fn(move || {
         // No key of a piece has a tick below the piece's number.
-        while piece < plan.pieces.count() && agenda.peek().is_none_or(|next| next.0.tick > piece) {
+        while piece < plan.count() && agenda.peek().is_none_or(|next| next.0.tick > piece) {
             agenda.extend(steps(piece).into_iter().map(|step| Reverse(plan.key(piece, step))));
             piece += 1;
         }
@@ -35,25 +35,37 @@ pub(super) fn in_order<'a, S: IntoIterator<Item = usize>>(
     })
 }
 
-/// How far a loop has come.
-#[derive(Default)]
-pub(super) struct Cursor(Cell<Option<Key>>);
-
-impl Cursor {
-    pub fn finish(&self, key: Key) {
-        self.0.set(Some(key));
-    }
-
-    pub fn finished(&self, key: Key) -> impl Future<Output = ()> {
-        until(move || self.0.get() >= Some(key))
-    }
-}
-
 /// What the loops of one rank wait for in each other.
 #[derive(Default)]
-pub(super) struct Progress {
-    /// Of the loop that reduces the node's contributions.
-    pub collected: Cursor,
-    /// Of the loop that receives from the ring.
-    pub received: Cursor,
+pub(crate) struct Progress {
+    /// How many pieces the node stage has made ready for the ring, counting those of other owners.
+    collected: Cell<usize>,
+    /// The latest transfer from the ring.
+    received: Cell<Option<Key>>,
+}
+
+impl Progress {
+    pub(crate) fn collect_before(&self, piece: usize) {
+        self.collected.set(piece);
+    }
+
+    pub(super) fn collected(&self, piece: usize) -> impl Future<Output = ()> {
+        until(move || self.collected.get() > piece)
+    }
+
+    pub(super) fn receive(&self, key: Key) {
+        self.received.set(Some(key));
+    }
+
+    pub(super) fn received(&self, key: Key) -> impl Future<Output = ()> {
+        until(move || self.received.get() >= Some(key))
+    }
+
+    /// Waits until a piece that this rank owns has its final value.
+    pub(crate) async fn completed(&self, plan: &Plan<'_>, piece: usize) {
+        match plan.sends(piece, plan.previous_node()).last() {
+            Some(arrival) => self.received(plan.key(piece, arrival)).await,
+            None => self.collected(piece).await,
+        }
+    }
 }

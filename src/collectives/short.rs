@@ -1,7 +1,7 @@
-//! The allreduce with the fewest hops, for buffers so small that only latency counts.
+//! The path with the fewest hops, for buffers so small that only latency counts.
 
 use super::{
-    Board, Call, Fault, Lane, Link,
+    Board, Call, Fault, Lane, Link, Shape, Task,
     poll::{both, retry},
 };
 use crate::{
@@ -12,7 +12,35 @@ use crate::{
 const LEADER: LocalRank = LocalRank(0);
 
 impl<L: Link, B: Board> Call<'_, L, B> {
-    pub(super) async fn short_all_reduce(
+    /// Every small collective is an allreduce, in which each rank hears from all the others.
+    pub(super) async fn short(
+        &mut self,
+        task: &Task<'_, impl Reduce>,
+        input: &[u8],
+        output: &mut [u8],
+    ) -> Result<(), Fault> {
+        let (me, in_output) = (self.me, task.starts_in_output(self.me));
+        if task.shape.spreads() {
+            // The overlay passes on one rank's bytes where the others give zeros.
+            let own = if in_output { task.output.of(me) } else { 0..0 };
+            output[..own.start].fill(0);
+            output[own.end..].fill(0);
+        }
+        if task.shape.spreads() || in_output {
+            return self.short_all_reduce(output, &task.reducer).await;
+        }
+        let mut spill = self.workspace.take_spill(input.len());
+        let all = &mut spill[..input.len()];
+        all.copy_from_slice(input);
+        self.short_all_reduce(all, &task.reducer).await?;
+        if task.shape == Shape::ReduceScatter {
+            output.copy_from_slice(&all[task.input.of(me)]);
+        }
+        self.workspace.spill = spill;
+        Ok(())
+    }
+
+    pub(crate) async fn short_all_reduce(
         &mut self,
         data: &mut [u8],
         reducer: &impl Reduce,

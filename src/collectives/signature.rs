@@ -1,6 +1,6 @@
 //! What every rank must agree on about a call. It heads each frame, so checking it costs no trip.
 
-use crate::element::{DType, ReduceOp};
+use crate::element::{DType, ReduceOp, Wire};
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
@@ -10,10 +10,33 @@ pub(crate) enum Collective {
     Barrier,
     AllReduce,
     Broadcast,
+    Reduce,
+    AllGather,
+    AllGatherVarying,
+    ReduceScatter,
+    AllToAll,
+    AllToAllVarying,
+    Gather,
+    Scatter,
+    Average,
 }
 
 /// Indexed by discriminant.
-const NAMES: [&str; 4] = ["join", "barrier", "all_reduce", "broadcast"];
+const NAMES: [&str; 13] = [
+    "join",
+    "barrier",
+    "all_reduce",
+    "broadcast",
+    "reduce",
+    "all_gather",
+    "all_gather_varying",
+    "reduce_scatter",
+    "all_to_all",
+    "all_to_all_varying",
+    "gather",
+    "scatter",
+    "average",
+];
 
 /// Where an argument lies in [`Signature::codes`]: its lowest bit, and how many it has. An argument
 /// that the call lacks is 0, and any other is its value plus one.
@@ -23,7 +46,10 @@ struct Field(u32, u32);
 const COLLECTIVE: Field = Field(0, 8);
 const DTYPE: Field = Field(8, 4);
 const OP: Field = Field(12, 4);
-const ROOT: Field = Field(24, 40);
+const WIRE: Field = Field(16, 2);
+const REFUSED: Field = Field(18, 2);
+const ROOT: Field = Field(20, 16);
+const LENGTHS: Field = Field(36, 28);
 
 /// Any bits are a signature, since peers supply them. Whole words keep it in registers.
 #[derive(
@@ -59,6 +85,22 @@ impl Signature {
     }
 
     #[inline]
+    pub(crate) fn wire(self, wire: Wire) -> Self {
+        if wire == Wire::Exact { self } else { self.with(WIRE, wire as usize) }
+    }
+
+    /// A checksum of a list of lengths.
+    pub(crate) fn lengths(self, lengths: impl Iterator<Item = usize>) -> Self {
+        const ODD: usize = 0x9e37_79b9_7f4a_7c15;
+        let mix = |hash: usize, len: usize| (hash.rotate_left(29) ^ len).wrapping_mul(ODD);
+        self.with(LENGTHS, lengths.fold(1, mix) >> (usize::BITS - LENGTHS.1 + 1))
+    }
+
+    pub(crate) fn refused(self) -> Self {
+        self.with(REFUSED, 0)
+    }
+
+    #[inline]
     pub(crate) fn numbered(self, number: u64) -> Self {
         Self { number, ..self }
     }
@@ -76,9 +118,13 @@ impl Signature {
         choices.get(self.get(field)?).copied()
     }
 
+    pub(crate) fn name(&self) -> &'static str {
+        self.choice(COLLECTIVE, &NAMES).unwrap_or("an unknown call")
+    }
+
     /// `all_reduce #412`
     pub(crate) fn title(&self) -> String {
-        let name = self.choice(COLLECTIVE, &NAMES).unwrap_or("an unknown call");
+        let name = self.name();
         match self.number {
             0 => format!("the {name}"),
             number => format!("{name} #{number}"),
@@ -89,13 +135,26 @@ impl Signature {
     pub(crate) fn describe(&self, with_title: bool) -> String {
         let mut arguments = String::new();
         if let Some(dtype) = self.choice(DTYPE, &DType::ALL) {
-            arguments += &format!("{} × {dtype}", self.bytes / dtype.size() as u64);
+            arguments += &match self.get(COLLECTIVE) == Some(Collective::AllToAllVarying as usize) {
+                true => dtype.to_string(),
+                false => format!("{} × {dtype}", self.bytes / dtype.size() as u64),
+            };
         }
         if let Some(op) = self.choice(OP, &ReduceOp::ALL) {
             arguments += &format!(" with {op:?}");
         }
         if let Some(root) = self.get(ROOT) {
-            arguments += &format!(" with root {root}");
+            let or_more = if root == (1 << ROOT.1) - 2 { " or more" } else { "" };
+            arguments += &format!(" with root {root}{or_more}");
+        }
+        if let Some(wire) = self.choice(WIRE, &Wire::ALL) {
+            arguments += &format!(" over the {wire} wire format");
+        }
+        if let Some(checksum) = self.get(LENGTHS) {
+            arguments += &format!(" in parts whose lengths have checksum {checksum:07x}");
+        }
+        if self.get(REFUSED).is_some() {
+            arguments += " (refused there as invalid)";
         }
         match (with_title, arguments.is_empty()) {
             (false, _) => format!("passed {arguments}"),

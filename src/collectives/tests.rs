@@ -1,8 +1,8 @@
 //! Whole jobs in one thread, in seeded orders, over links that hold one frame.
 
-use super::{Call, Fault, Workspace};
+use super::{Call, Fault, Shape, Shares, Task, Workspace};
 use crate::{
-    element::Reduce,
+    element::{Reduce, Reducer, Wire},
     topology::{Layout, Rank, Sizes},
     transport::memory::{Network, Port},
 };
@@ -88,18 +88,45 @@ fn simulate(
     network.sent.take()
 }
 
-async fn all_reduce(call: &mut SimulatedCall<'_>, len: usize) -> Result<(), Fault> {
-    let mut data = symbols(call.me.0..call.me.0 + 1, len);
-    call.all_reduce(cast_slice_mut(&mut data), &Tally).await?;
-    assert!(data == symbols(0..call.layout.world_size(), len), "wrong on {}", call.me);
+/// Does one collective with `len` symbols in a share, and checks its result.
+async fn perform(call: &mut SimulatedCall<'_>, shape: Shape, len: usize) -> Result<(), Fault> {
+    let (me, ranks) = (call.me.0, call.layout.world_size());
+    let (of, all) = (|rank, len| symbols(rank..rank + 1, len), |len| symbols(0..ranks, len));
+    let (whole, equal) = (Shares::Whole(len * SYMBOL), Shares::Equal { each: len * SYMBOL, ranks });
+    let mine = |symbols: Vec<Symbol>| symbols[me * len..][..len].to_vec();
+    let none = || (Shares::NONE, Vec::new());
+    let (input, (output, mut data), expected) = match shape {
+        Shape::AllReduce => (none(), (whole, of(me, len)), all(len)),
+        Shape::Broadcast(root) => (none(), (whole, of(me, len)), of(root.0, len)),
+        Shape::Reduce(root) if root.0 == me => (none(), (whole, of(me, len)), all(len)),
+        Shape::Reduce(_) => ((whole, of(me, len)), none(), Vec::new()),
+        Shape::AllGather => {
+            let gathered = (0..ranks).flat_map(|rank| of(rank, len)).collect();
+            ((whole, of(me, len)), (equal, all(ranks * len)), gathered)
+        }
+        Shape::ReduceScatter => {
+            ((equal, of(me, ranks * len)), (whole, all(len)), mine(all(ranks * len)))
+        }
+        Shape::Exchange => {
+            let dealt = (0..ranks).flat_map(|rank| mine(of(rank, ranks * len))).collect();
+            ((equal, of(me, ranks * len)), (equal, all(ranks * len)), dealt)
+        }
+    };
+    let (source, target) = (cast_slice(&input.1), cast_slice_mut(&mut data));
+    let (input, wire) = (input.0, Wire::Exact);
+    if shape.reduces() {
+        call.run(&Task { shape, input, output, reducer: Tally, wire }, source, target).await?;
+    } else {
+        let task = Task { shape, input, output, reducer: Reducer::overlay(), wire };
+        call.run(&task, source, target).await?;
+    }
+    assert!(data == expected, "{shape:?} is wrong on rank {me}");
     Ok(())
 }
 
-async fn broadcast(call: &mut SimulatedCall<'_>, len: usize, root: usize) -> Result<(), Fault> {
-    let mut data = symbols(call.me.0..call.me.0 + 1, len);
-    call.broadcast(cast_slice_mut(&mut data), Rank(root)).await?;
-    assert!(data == symbols(root..root + 1, len), "wrong on {}", call.me);
-    Ok(())
+fn shapes(root: usize) -> [Shape; 6] {
+    use Shape::*;
+    [AllReduce, Broadcast(Rank(root)), Reduce(Rank(root)), AllGather, ReduceScatter, Exchange]
 }
 
 fn nodes_of(ranks: &[usize]) -> Vec<usize> {
@@ -107,7 +134,7 @@ fn nodes_of(ranks: &[usize]) -> Vec<usize> {
 }
 
 fn small_pieces(lag: usize) -> Sizes {
-    Sizes { short: 64, piece: 128, lane: 0, lag }
+    Sizes { short: 64, piece: 128, lane: 0, lag, round: 4096 }
 }
 
 #[test]
@@ -126,8 +153,11 @@ fn every_rank_contributes_once_on_any_layout_in_any_order() {
         let (root, sizes) = (rng.usize(..nodes.len()), small_pieces(rng.usize(1..6)));
         simulate(&Layout::by_key(nodes), sizes, rng, async |call| {
             for len in lens {
-                all_reduce(call, len).await?;
-                broadcast(call, len, root).await?;
+                for shape in shapes(root) {
+                    let is_dealt =
+                        !matches!(shape, Shape::AllReduce | Shape::Broadcast(_) | Shape::Reduce(_));
+                    perform(call, shape, if is_dealt { len / 8 } else { len }).await?;
+                }
             }
             call.barrier().await
         });
@@ -139,10 +169,15 @@ fn each_node_sends_the_least_that_arithmetic_allows() {
     for ranks in [&[4, 4][..], &[2, 2, 2, 2], &[4, 2, 1], &[1; 5], &[8]] {
         let (layout, nodes, len) = (Layout::by_key(nodes_of(ranks)), ranks.len(), 60 << 10);
         let (sizes, rng) = (Sizes::of(&layout), &mut Rng::with_seed(0));
-        let sent = simulate(&layout, sizes, rng, async |call| all_reduce(call, len).await);
-        assert_eq!(sent, vec![len * SYMBOL * 2 * (nodes - 1) / nodes; nodes]);
-        let sent = simulate(&layout, sizes, rng, async |call| broadcast(call, len, 0).await);
-        assert_eq!(sent, [vec![len * SYMBOL; nodes - 1], vec![0]].concat());
+        let mut sent =
+            |shape| simulate(&layout, sizes, rng, async |call| perform(call, shape, len).await);
+        let (bytes, world) = (len * SYMBOL, layout.world_size());
+        assert_eq!(sent(Shape::AllReduce), vec![bytes * 2 * (nodes - 1) / nodes; nodes]);
+        assert_eq!(sent(Shape::Broadcast(Rank(0))), [vec![bytes; nodes - 1], vec![0]].concat());
+        assert_eq!(sent(Shape::Reduce(Rank(0))), [vec![0], vec![bytes; nodes - 1]].concat());
+        let all_but = |node: usize| bytes * (world - ranks[node % nodes]);
+        assert_eq!(sent(Shape::ReduceScatter), (0..nodes).map(all_but).collect::<Vec<_>>());
+        assert_eq!(sent(Shape::AllGather), (1..=nodes).map(all_but).collect::<Vec<_>>());
     }
 }
 
@@ -152,12 +187,12 @@ fn a_thousand_ranks_agree() {
         let len = if ranks.len() == 1024 { 4 } else { 1100 };
         simulate(
             &Layout::by_key(nodes_of(&ranks)),
-            small_pieces(2),
+            Sizes { round: 1 << 20, ..small_pieces(2) },
             &mut Rng::with_seed(3),
             async |call| {
-                all_reduce(call, 3).await?;
-                all_reduce(call, len).await?;
-                broadcast(call, 50, 1000).await
+                perform(call, Shape::AllReduce, 3).await?;
+                perform(call, Shape::AllReduce, len).await?;
+                perform(call, Shape::Broadcast(Rank(1000)), 50).await
             },
         );
     }
@@ -166,13 +201,18 @@ fn a_thousand_ranks_agree() {
 #[test]
 fn no_call_ends_before_every_rank_has_entered_it() {
     let layout = Layout::by_key(nodes_of(&[2, 3, 1]));
-    for (late, len) in (0..6).flat_map(|late| [(late, 0), (late, 100)]) {
+    let cases = (0..6).flat_map(|late| [(late, 0), (late, 100)]);
+    for ((late, len), shape) in cases.flat_map(|case| shapes(0).map(|shape| (case, shape))) {
         let (network, mut context) = (&Network::new(&layout), Context::from_waker(Waker::noop()));
         let rank = async |me| {
             let (port, workspace) =
                 (&Port { network, me }, &mut Workspace::new(&layout, small_pieces(1)));
-            broadcast(&mut Call { layout: &layout, me, link: port, board: port, workspace }, len, 0)
-                .await
+            perform(
+                &mut Call { layout: &layout, me, link: port, board: port, workspace },
+                shape,
+                len,
+            )
+            .await
         };
         let mut early: Vec<_> =
             (0..6).filter(|&me| me != late).map(|me| Box::pin(rank(Rank(me)))).collect();

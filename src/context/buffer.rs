@@ -1,41 +1,143 @@
 //! What a call can take as its data.
 
-use crate::element::Element;
+use crate::{
+    device::{DeviceSlice, Region, Span},
+    element::{Bytes, DType, Element},
+};
 
-/// Data that a call reads: a slice, a `Vec`, a boxed slice or an array. This trait is sealed.
+/// Data that a call reads: a slice, a `Vec`, a boxed slice, an array, a [`DeviceSlice`], a
+/// [`HostSlice`](crate::HostSlice), or a reference to one. This trait is sealed.
 pub trait Buffer<T: Element>: Readable<T> {}
 
-/// Data that a call writes: a slice, a `Vec`, a boxed slice or an array. This trait is sealed.
+/// Data that a call writes: any [`Buffer`] but a shared reference. This trait is sealed.
 pub trait BufferMut<T: Element>: Buffer<T> + Writable<T> {}
+
+impl<T: Element, B: Readable<T> + ?Sized> Buffer<T> for B {}
+
+impl<T: Element, B: Writable<T> + ?Sized> BufferMut<T> for B {}
 
 /// Seals [`Buffer`].
 pub trait Readable<T> {
-    fn elements(&self) -> &[T];
+    fn input(&self) -> Input<'_>;
 }
 
 /// Seals [`BufferMut`].
-pub trait Writable<T> {
-    fn elements_mut(&mut self) -> &mut [T];
+pub trait Writable<T>: Readable<T> {
+    fn output(&mut self) -> Output<'_>;
 }
 
-macro_rules! host_buffers {
+/// A buffer of any type, on the host as `H` or on a device.
+pub struct Operand<'a, H> {
+    pub(super) dtype: DType,
+    pub(super) bytes: usize,
+    /// Empty for a device buffer.
+    pub(super) host: H,
+    pub(super) device: Option<&'a Region>,
+}
+
+pub(super) type Input<'a> = Operand<'a, &'a [u8]>;
+pub(super) type Output<'a> = Operand<'a, Bytes<'a>>;
+
+impl<H> Operand<'_, H> {
+    pub(super) fn len(&self) -> usize {
+        self.bytes / self.dtype.size()
+    }
+
+    pub(super) fn span(&self) -> Span {
+        self.device.map(|region| region.span).unwrap_or_default()
+    }
+}
+
+impl Input<'_> {
+    /// For a call that has no use for one.
+    pub(super) const NONE: Self = Self { dtype: DType::U8, bytes: 0, host: &[], device: None };
+
+    /// Notes how far a device buffer's stream has come, for a call that runs later.
+    pub(super) fn mark(&self) {
+        self.device.into_iter().for_each(Region::mark);
+    }
+
+    /// A mark is for one call only, even if that call never looked at it.
+    pub(super) fn unmark(&self) {
+        self.device.and_then(Region::take_mark);
+    }
+}
+
+impl<'a> Output<'a> {
+    pub(super) fn none() -> Self {
+        <[u8]>::output(&mut [])
+    }
+
+    pub(super) fn as_input(&self) -> Input<'_> {
+        Operand { dtype: self.dtype, bytes: self.bytes, host: self.host.0, device: self.device }
+    }
+}
+
+impl<T: Element> Readable<T> for [T] {
+    #[inline]
+    fn input(&self) -> Input<'_> {
+        let host = bytemuck::cast_slice(self);
+        Operand { dtype: T::DTYPE, bytes: size_of_val(self), host, device: None }
+    }
+}
+
+impl<T: Element> Writable<T> for [T] {
+    #[inline]
+    fn output(&mut self) -> Output<'_> {
+        Operand { dtype: T::DTYPE, bytes: size_of_val(self), host: Bytes::new(self), device: None }
+    }
+}
+
+impl<T: Element> Readable<T> for DeviceSlice<T> {
+    fn input(&self) -> Input<'_> {
+        Operand {
+            dtype: T::DTYPE,
+            bytes: self.region.span.bytes,
+            host: &[],
+            device: Some(&self.region),
+        }
+    }
+}
+
+impl<T: Element> Writable<T> for DeviceSlice<T> {
+    fn output(&mut self) -> Output<'_> {
+        let (bytes, host) = (self.region.span.bytes, Bytes::new::<T>(&mut []));
+        Operand { dtype: T::DTYPE, bytes, host, device: Some(&self.region) }
+    }
+}
+
+impl<T, B: Readable<T> + ?Sized> Readable<T> for &B {
+    fn input(&self) -> Input<'_> {
+        B::input(self)
+    }
+}
+
+impl<T, B: Readable<T> + ?Sized> Readable<T> for &mut B {
+    fn input(&self) -> Input<'_> {
+        B::input(self)
+    }
+}
+
+impl<T, B: Writable<T> + ?Sized> Writable<T> for &mut B {
+    fn output(&mut self) -> Output<'_> {
+        B::output(self)
+    }
+}
+
+macro_rules! like_a_slice {
     ($([$($generics:tt)*] $type:ty),*) => {$(
-        impl<T: Element, $($generics)*> Buffer<T> for $type {}
-
-        impl<T: Element, $($generics)*> BufferMut<T> for $type {}
-
-        impl<T, $($generics)*> Readable<T> for $type {
-            fn elements(&self) -> &[T] {
-                self
+        impl<T: Element, $($generics)*> Readable<T> for $type {
+            fn input(&self) -> Input<'_> {
+                <[T]>::input(self)
             }
         }
 
-        impl<T, $($generics)*> Writable<T> for $type {
-            fn elements_mut(&mut self) -> &mut [T] {
-                self
+        impl<T: Element, $($generics)*> Writable<T> for $type {
+            fn output(&mut self) -> Output<'_> {
+                <[T]>::output(self)
             }
         }
     )*};
 }
 
-host_buffers!([] [T], [] Vec<T>, [] Box<[T]>, [] &mut [T], [const N: usize] [T; N]);
+like_a_slice!([] Vec<T>, [] Box<[T]>, [] super::HostSlice<T>, [const N: usize] [T; N]);

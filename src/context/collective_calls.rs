@@ -1,50 +1,145 @@
 //! The collectives that a context offers.
 
-use super::{BufferMut, HeterParallelContext, engine::Engine};
+use super::{Buffer, BufferMut, HeterParallelContext};
 use crate::{
-    element::{Element, ReduceOp, with_bytes_mut},
+    element::{Element, Reduction},
     error::Result,
 };
-use std::sync::{MutexGuard, PoisonError};
 
+/// Every rank must make these calls in the same order, with the same types, lengths, operations
+/// and roots. Each returns once its result is complete, on a device too.
+///
+/// # Errors
+/// If the ranks disagree about a call, one is lost, or one has not entered it within the timeout.
+/// If a length does not fit, a root is no rank, or the type lacks the operation, the call is
+/// refused: where every rank's is, the context stays usable, and otherwise they have disagreed.
 impl HeterParallelContext {
-    #[inline]
-    fn engine(&self) -> MutexGuard<'_, Engine> {
-        self.engine.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Waits until every rank has called it.
-    ///
-    /// # Errors
-    /// As for every collective: if the ranks disagree about the call, one is lost, or one has not
-    /// entered it within the timeout.
     pub fn barrier(&self) -> Result<()> {
-        self.engine().barrier()
+        self.queue.engine().barrier()
     }
 
     /// Replaces `data` with its element-wise reduction over all ranks.
     ///
-    /// Every rank gets the same bits, and so does every run with the same inputs and layout.
-    ///
-    /// # Errors
-    /// If the type lacks the operation, and as for [`barrier`](Self::barrier).
+    /// Every rank gets the same bits. On the host, so does every run with the same inputs and layout.
     pub fn all_reduce<T: Element>(
         &self,
         data: &mut (impl BufferMut<T> + ?Sized),
-        op: ReduceOp,
+        op: impl Into<Reduction>,
     ) -> Result<()> {
-        with_bytes_mut(data.elements_mut(), |bytes| self.engine().all_reduce(bytes, T::DTYPE, op))
+        self.queue.engine().all_reduce(data.output(), op.into())
+    }
+
+    /// As [`all_reduce`](Self::all_reduce), but leaves `input` as it was.
+    pub fn all_reduce_into<T: Element>(
+        &self,
+        input: &(impl Buffer<T> + ?Sized),
+        output: &mut (impl BufferMut<T> + ?Sized),
+        op: impl Into<Reduction>,
+    ) -> Result<()> {
+        self.queue.engine().all_reduce_into(Some(input.input()), output.output(), op.into())
+    }
+
+    /// Replaces each of `tensors` with its mean over all ranks, in one bucket rather than one call
+    /// each. `f16` and `bf16` are widened to `f32` for the whole way, and rounded once.
+    pub fn average<T: Element>(&self, tensors: &mut [impl BufferMut<T>]) -> Result<()> {
+        self.queue.engine().average(tensors)
     }
 
     /// Replaces `data` with that of rank `root`.
-    ///
-    /// # Errors
-    /// If `root` is no rank, and as for [`barrier`](Self::barrier).
     pub fn broadcast<T: Element>(
         &self,
         data: &mut (impl BufferMut<T> + ?Sized),
         root: usize,
     ) -> Result<()> {
-        with_bytes_mut(data.elements_mut(), |bytes| self.engine().broadcast(bytes, T::DTYPE, root))
+        self.queue.engine().broadcast(data.output(), root)
+    }
+
+    /// Replaces the `data` of rank `root` with the reduction over all ranks. The others' stay.
+    pub fn reduce<T: Element>(
+        &self,
+        data: &mut (impl BufferMut<T> + ?Sized),
+        op: impl Into<Reduction>,
+        root: usize,
+    ) -> Result<()> {
+        self.queue.engine().reduce(data.output(), op.into(), root)
+    }
+
+    /// Fills `output` with every rank's `input`, in rank order.
+    pub fn all_gather<T: Element>(
+        &self,
+        input: &(impl Buffer<T> + ?Sized),
+        output: &mut (impl BufferMut<T> + ?Sized),
+    ) -> Result<()> {
+        self.queue.engine().all_gather(Some(input.input()), output.output())
+    }
+
+    /// As [`all_gather`](Self::all_gather), with this rank's input already in its share of `data`.
+    pub fn all_gather_in_place<T: Element>(
+        &self,
+        data: &mut (impl BufferMut<T> + ?Sized),
+    ) -> Result<()> {
+        self.queue.engine().all_gather(None, data.output())
+    }
+
+    /// As [`all_gather`](Self::all_gather), where rank `r` has `counts[r]` elements.
+    pub fn all_gather_varying<T: Element>(
+        &self,
+        input: &(impl Buffer<T> + ?Sized),
+        output: &mut (impl BufferMut<T> + ?Sized),
+        counts: &[usize],
+    ) -> Result<()> {
+        self.queue.engine().all_gather_varying(input.input(), output.output(), counts)
+    }
+
+    /// Fills `output` with this rank's equal share of the reduction of every rank's `input`.
+    pub fn reduce_scatter<T: Element>(
+        &self,
+        input: &(impl Buffer<T> + ?Sized),
+        output: &mut (impl BufferMut<T> + ?Sized),
+        op: impl Into<Reduction>,
+    ) -> Result<()> {
+        self.queue.engine().reduce_scatter(input.input(), output.output(), op.into())
+    }
+
+    /// Sends equal share `r` of `input` to rank `r`, and fills share `r` of `output` from rank `r`.
+    pub fn all_to_all<T: Element>(
+        &self,
+        input: &(impl Buffer<T> + ?Sized),
+        output: &mut (impl BufferMut<T> + ?Sized),
+    ) -> Result<()> {
+        self.queue.engine().all_to_all(input.input(), output.output())
+    }
+
+    /// As [`all_to_all`](Self::all_to_all), with `sent[r]` elements to rank `r` and `expected[r]`
+    /// from it.
+    pub fn all_to_all_varying<T: Element>(
+        &self,
+        input: &(impl Buffer<T> + ?Sized),
+        output: &mut (impl BufferMut<T> + ?Sized),
+        sent: &[usize],
+        expected: &[usize],
+    ) -> Result<()> {
+        self.queue.engine().all_to_all_varying((input.input(), sent), (output.output(), expected))
+    }
+
+    /// Fills the `output` of rank `root` with every rank's `input`. The others' may be empty.
+    pub fn gather<T: Element>(
+        &self,
+        input: &(impl Buffer<T> + ?Sized),
+        output: &mut (impl BufferMut<T> + ?Sized),
+        root: usize,
+    ) -> Result<()> {
+        self.queue.engine().gather(input.input(), output.output(), root)
+    }
+
+    /// Fills `output` with this rank's share of the `input` of rank `root`. The others' may be empty.
+    pub fn scatter<T: Element>(
+        &self,
+        input: &(impl Buffer<T> + ?Sized),
+        output: &mut (impl BufferMut<T> + ?Sized),
+        root: usize,
+    ) -> Result<()> {
+        self.queue.engine().scatter(input.input(), output.output(), root)
     }
 }

@@ -3,6 +3,7 @@
 use super::{Options, interface, log};
 use crate::{
     control::Venue,
+    element::Wire,
     error::{Error, Result},
     topology::{Host, MAX_RANKS, Rank},
 };
@@ -18,6 +19,7 @@ pub(super) struct Settings {
     pub timeout: Duration,
     pub peer_timeout: Duration,
     pub token: String,
+    pub wire: Wire,
     pub log: tracing::Dispatch,
 }
 
@@ -66,6 +68,9 @@ impl Environment {
     pub fn settings(&self, options: Options) -> Result<Settings> {
         let iface = options.iface.or_else(|| self.text("TIERCE_IFACE"));
         let filter = options.log.or_else(|| self.text("TIERCE_LOG"));
+        let wire = |text: &str| {
+            Wire::ALL.into_iter().find(|wire| wire.to_string().eq_ignore_ascii_case(text))
+        };
         Ok(Settings {
             interface: iface
                 .map(|text| {
@@ -75,6 +80,12 @@ impl Environment {
             timeout: self.timeout("TIERCE_TIMEOUT", options.timeout, 600)?,
             peer_timeout: self.timeout("TIERCE_PEER_TIMEOUT", options.peer_timeout, 30)?,
             token: options.token.or_else(|| self.text("TIERCE_TOKEN")).unwrap_or_default(),
+            wire: match options.wire {
+                Some(wire) => wire,
+                None => {
+                    self.parsed("TIERCE_WIRE", "exact, bf16 or int8", wire)?.unwrap_or_default()
+                }
+            },
             log: log::dispatch(filter.as_deref())
                 .ok_or_else(|| bad("TIERCE_LOG", &filter.unwrap_or_default(), log::EXPECTED))?,
         })
@@ -124,7 +135,7 @@ impl Environment {
 
     /// Tells this try at this job from others, as far as the launcher does.
     pub fn identity(&self) -> String {
-        let names = ["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"];
+        let names = ["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"];
         let known = names.iter().filter_map(|name| Some(format!("{name}={}", self.text(name)?)));
         known.collect::<Vec<_>>().join(" ")
     }
@@ -158,6 +169,8 @@ mod tests {
             ("WORLD_SIZE=2,RANK=0,MASTER_ADDR=", "MASTER_ADDR is not set"),
             ("MASTER_ADDR=a:80", "MASTER_ADDR is \"a:80\""),
             ("MASTER_PORT=65536", "MASTER_PORT is \"65536\""),
+            ("MASTER_PORT=0", "MASTER_PORT is \"0\""),
+            ("TIERCE_WIRE=fp8", "TIERCE_WIRE is \"fp8\": expected exact, bf16 or int8"),
             ("TIERCE_PORT=0", "TIERCE_PORT is \"0\""),
             ("TIERCE_TIMEOUT=nan", "TIERCE_TIMEOUT is \"nan\""),
             ("TIERCE_PEER_TIMEOUT=-3", "TIERCE_PEER_TIMEOUT is \"-3\""),
@@ -165,7 +178,7 @@ mod tests {
             ("TIERCE_LOG=loud", "TIERCE_LOG is \"loud\": expected"),
         ] {
             let message = read(variables).err().unwrap().to_string();
-            assert!(message.contains(expected), "{message}");
+            assert!(message.starts_with(expected), "{message}");
         }
     }
 

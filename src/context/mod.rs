@@ -1,28 +1,36 @@
 //! [`HeterParallelContext`]: reads the environment, and joins the layers above.
-#![forbid(unsafe_code)]
 
+mod attachment;
 mod buffer;
 mod collective_calls;
 mod engine;
 mod environment;
+mod host_slice;
 mod interface;
 mod log;
 mod options;
+mod pending;
+mod queue;
+mod scope;
+mod started_calls;
+mod streams;
 
 pub use buffer::{Buffer, BufferMut};
+pub use host_slice::HostSlice;
 pub use options::Options;
+pub use pending::{Failed, Pending};
+pub use scope::Scope;
 
 use crate::{
     control::{ContextId, Invitation, Job, Membership, Token, Venue},
     error::Result,
     topology::{Layout, ParallelStrategy, Rank},
 };
-use engine::Engine;
+use attachment::Attachment;
+use engine::{Engine, Fittings};
 use environment::Environment;
-use std::{
-    fmt,
-    sync::{Arc, Mutex},
-};
+use queue::Queue;
+use std::{fmt, sync::Arc};
 
 /// This process's part in a job: the ranks that it reduces with, and the links to them.
 ///
@@ -42,7 +50,8 @@ pub struct HeterParallelContext {
     rank: Rank,
     /// By IP address alone.
     nodes: Layout,
-    engine: Mutex<Engine>,
+    fittings: Fittings,
+    queue: Queue,
 }
 
 impl HeterParallelContext {
@@ -78,7 +87,7 @@ impl HeterParallelContext {
 
     fn join(rank: Rank, world_size: usize, venue: Venue, options: Options) -> Result<Self> {
         let environment = Environment::of_process();
-        let settings = environment.settings(options)?;
+        let (device, settings) = (options.device, environment.settings(options)?);
         let invitation = Invitation {
             identity: environment.identity(),
             token: Token::new(&settings.token),
@@ -94,10 +103,17 @@ impl HeterParallelContext {
         let members = (0..world_size).map(Rank).collect();
         let membership = Membership::open(job, ContextId::WORLD, members, settings.timeout)?;
         let nodes = Layout::by_key(seats.iter().map(|seat| seat.address.ip()));
+        let attachment = Arc::new(Attachment::new(device, nodes.local_rank(rank).0));
+        let fittings = Fittings {
+            attachment,
+            tally: Arc::default(),
+            wire: settings.wire,
+            log: settings.log.clone(),
+        };
         let engine = tracing::dispatcher::with_default(&settings.log, || {
-            Engine::start(membership, rank, &seats, &nodes)
+            Engine::start(membership, rank, &seats, &nodes, fittings.clone())
         })?;
-        Ok(Self { rank, nodes, engine: Mutex::new(engine) })
+        Ok(Self { rank, nodes, queue: Queue::new(engine, fittings.tally.clone()), fittings })
     }
 
     /// This process's place among the ranks, from 0.

@@ -1,8 +1,9 @@
 //! Settings that a program can give in place of variables.
 
+use crate::element::Wire;
 use std::{fmt, time::Duration};
 
-/// A twin for each `TIERCE_` variable. One that is set overrides its variable.
+/// The GPU to use, and a twin for each `TIERCE_` variable. One that is set overrides its variable.
 ///
 /// ```
 /// let mut options = tierce::Options::default();
@@ -13,6 +14,8 @@ use std::{fmt, time::Duration};
 #[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct Options {
+    /// The GPU's number among the visible ones. See [`device`](crate::HeterParallelContext::device).
+    pub device: Option<usize>,
     /// `TIERCE_IFACE`: the interface, address or CIDR block at which this rank is reached. By
     /// default, the address that routes to rank 0.
     pub iface: Option<String>,
@@ -27,6 +30,8 @@ pub struct Options {
     pub peer_timeout: Option<Duration>,
     /// `TIERCE_TOKEN`: the job's secret, which every connection must prove.
     pub token: Option<String>,
+    /// `TIERCE_WIRE`: how large sums and means of `f32` travel between nodes. Exact by default.
+    pub wire: Option<Wire>,
     /// `TIERCE_LOG`: what goes to standard error, such as `debug` or `tierce::control=info`. By
     /// default, warnings, or everything to the program's own `tracing` subscriber if it has one.
     pub log: Option<String>,
@@ -36,6 +41,8 @@ pub struct Options {
 impl fmt::Debug for Options {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Options")
+            .field("device", &self.device)
+            .field("wire", &self.wire)
             .field("iface", &self.iface)
             .field("port", &self.port)
             .field("timeout", &self.timeout)

@@ -41,6 +41,10 @@ pub(super) fn diagnose(cause: &Cause, call: Signature, members: &[Rank], roster:
             let (blamed, sides) = names.sides(calls, call);
             (ErrorKind::Mismatch, blamed, format!("{title} does not match: {sides}"))
         }
+        Cause::Disagreement(rank, sides) => {
+            let message = format!("{title} does not match: {} {sides}", names.one(*rank));
+            (ErrorKind::Mismatch, vec![*rank], message)
+        }
         Cause::Stalled { present, waited } => {
             let present: HashSet<_> = present.iter().collect();
             let missing: Vec<_> =

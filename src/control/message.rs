@@ -169,6 +169,8 @@ pub(super) enum Cause {
         reason: String,
     },
     Mismatch(Vec<(Rank, Signature)>),
+    /// The text follows the rank's name.
+    Disagreement(Rank, String),
     /// The call made no progress for `waited`, with these ranks in it.
     Stalled {
         present: Vec<Rank>,

@@ -122,13 +122,14 @@ impl Membership {
 
     /// Reports a fault, and waits to hear the first cause, of which it may be only an echo.
     #[cold]
-    pub(crate) fn settle(&self, call: Signature, fault: Fault) -> Error {
+    pub(crate) fn settle(&self, call: Signature, trouble: Trouble) -> Error {
         let (me, members) = (self.job.rank, &self.watch.members);
-        let seen = match *fault {
+        let seen = match trouble {
             Trouble::Closed(peer) => Cause::Lost(members[peer.0], Loss::Closed),
             Trouble::Mismatch(peer, theirs) => {
                 Cause::Mismatch(vec![(me, call), (members[peer.0], theirs)])
             }
+            Trouble::Disagreement(peer, sides) => Cause::Disagreement(members[peer.0], sides),
             Trouble::Local(reason) => Cause::Broken { rank: me, reason },
             Trouble::TimedOut => Cause::Stalled { present: vec![me], waited: self.timeout },
             Trouble::Cancelled => {

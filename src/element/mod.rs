@@ -4,10 +4,14 @@ mod convert;
 mod isa;
 mod loops;
 mod reducer;
+mod scale;
 #[cfg(test)]
 mod tests;
 mod types;
+mod wire;
 
 pub(crate) use reducer::{Reduce, Reducer};
-pub(crate) use types::{DType, with_bytes_mut};
+pub(crate) use scale::scale;
+pub(crate) use types::{Bytes, DType};
 pub use types::{Element, ReduceOp};
+pub use wire::{Reduction, Wire};

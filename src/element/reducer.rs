@@ -37,8 +37,8 @@ pub(crate) trait Reduce {
 pub(crate) struct Reducer {
     combine: Combine,
     pub(super) isa: Isa,
-    dtype: DType,
-    mean: bool,
+    pub dtype: DType,
+    pub op: ReduceOp,
     world_size: usize,
 }
 
@@ -47,20 +47,20 @@ impl Reducer {
     #[inline]
     pub(crate) fn new(dtype: DType, op: ReduceOp, world_size: usize) -> Option<Self> {
         let combine = loops::combine(dtype, op)?;
-        Some(Self { combine, isa: Isa::best(), dtype, mean: op == ReduceOp::Avg, world_size })
+        Some(Self { combine, isa: Isa::best(), dtype, op, world_size })
     }
 
     /// Bitwise or, which passes on one rank's bytes where the others give zeros.
     pub(crate) fn overlay() -> Self {
         let combine =
             |isa, own: &mut _, other: &_| loops::zip(isa, own, other, |a: u8, b: u8| a | b);
-        Self { combine, isa: Isa::best(), dtype: DType::U8, mean: false, world_size: 0 }
+        Self { combine, isa: Isa::best(), dtype: DType::U8, op: ReduceOp::BitOr, world_size: 0 }
     }
 
     /// Completes a partial result over `ranks` ranks, if those are all.
     #[inline]
     fn finish(&self, values: &mut [u8], ranks: usize) {
-        if self.mean && ranks == self.world_size {
+        if self.op == ReduceOp::Avg && ranks == self.world_size {
             match self.dtype {
                 DType::F64 => loops::divide_f64(self.isa, values, ranks as f64),
                 _ => loops::divide_f32(self.isa, values, ranks as f32),
@@ -84,7 +84,7 @@ impl Reducer {
             for i in 0..operands {
                 let (halves, weight) = operand(i);
                 let halves = halves.map_or(&*own, |halves| &halves[start..][..own.len()]);
-                let factor = if self.mean { weight as f32 * unit } else { 1.0 };
+                let factor = if self.op == ReduceOp::Avg { weight as f32 * unit } else { 1.0 };
                 if i == 0 {
                     widen(self.isa, self.dtype, total, halves, factor);
                 } else {
@@ -92,7 +92,7 @@ impl Reducer {
                     (self.combine)(self.isa, total, next);
                 }
             }
-            if self.mean {
+            if self.op == ReduceOp::Avg {
                 loops::divide_f32(self.isa, total, ranks as f32 * unit);
             }
             narrow(self.isa, self.dtype, own, total);

@@ -89,6 +89,6 @@ fn min_and_max_pass_a_nan_on_and_order_the_zeros() {
 #[test]
 fn stray_bytes_never_make_an_invalid_bool() {
     let mut values = [false; 3];
-    with_bytes_mut(&mut values, |bytes| bytes.copy_from_slice(&[0, 1, 0xfe]));
+    Bytes::new(&mut values).0.copy_from_slice(&[0, 1, 0xfe]);
     assert_eq!(cast_slice::<_, u8>(&values), [0, 1, 1]);
 }

@@ -91,29 +91,36 @@ impl DType {
     pub(crate) fn is_half(self) -> bool {
         matches!(self, Self::F16 | Self::Bf16)
     }
-}
 
-/// Lends `values` as bytes, which a peer may then fill with anything.
-#[inline]
-pub(crate) fn with_bytes_mut<T: Element, R>(
-    values: &mut [T],
-    write: impl FnOnce(&mut [u8]) -> R,
-) -> R {
-    /// Makes every `bool` 0 or 1 again, also while a panic unwinds.
-    struct Lent<'a>(&'a mut [u8], DType);
-
-    impl Drop for Lent<'_> {
-        #[inline]
-        fn drop(&mut self) {
-            if self.1 == DType::Bool {
-                self.0.iter_mut().for_each(|byte| *byte = (*byte).min(1));
-            }
-        }
+    pub(crate) fn is_float(self) -> bool {
+        self.is_half() || matches!(self, Self::F32 | Self::F64)
     }
 
-    let len = size_of_val(values);
-    // SAFETY: elements have no padding, and any bits are a value of each of them but `bool`, which
-    // `Lent` repairs before the borrow of `values` ends.
-    let bytes = unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), len) };
-    write(&mut *Lent(bytes, T::DTYPE).0)
+    /// The type in which this one is summed.
+    pub(crate) fn widened(self) -> Self {
+        if self.is_half() { Self::F32 } else { self }
+    }
+}
+
+/// Elements lent as bytes, which a peer may fill with anything. It must be dropped, which makes
+/// every `bool` 0 or 1 again.
+pub struct Bytes<'a>(pub(crate) &'a mut [u8], DType);
+
+impl<'a> Bytes<'a> {
+    #[inline]
+    pub(crate) fn new<T: Element>(values: &'a mut [T]) -> Self {
+        let len = size_of_val(values);
+        // SAFETY: elements have no padding, and any bits are a value of each of them but `bool`,
+        // which `drop` repairs before the borrow of `values` ends.
+        Self(unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), len) }, T::DTYPE)
+    }
+}
+
+impl Drop for Bytes<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.1 == DType::Bool {
+            self.0.iter_mut().for_each(|byte| *byte = (*byte).min(1));
+        }
+    }
 }

@@ -6,6 +6,6 @@ mod pieces;
 mod strategy;
 
 pub(crate) use layout::{Layout, LocalRank, MAX_NODE_RANKS, MAX_RANKS, Node, Rank};
-pub(crate) use pieces::{Pieces, Sizes};
+pub(crate) use pieces::{GRAIN, Pieces, ROUND_BYTES, Sizes};
 pub use strategy::ParallelStrategy;
 pub(crate) use strategy::{Endpoint, Host};

@@ -5,7 +5,9 @@ use std::ops::Range;
 
 const KIB: usize = 1 << 10;
 /// Pieces start on multiples of a cache line, which every element's size divides.
-const GRAIN: usize = 64;
+pub(crate) const GRAIN: usize = 64;
+/// The most bytes in a round, on any layout.
+pub(crate) const ROUND_BYTES: usize = 32 << 20;
 /// What a rank's lanes to the others of its node may take, in one direction.
 const LANES_BYTES: usize = 8 << 20;
 /// The most that is on its way round the ring at once.
@@ -22,6 +24,8 @@ pub(crate) struct Sizes {
     pub lane: usize,
     /// By how many pieces each step of the pipeline trails the one before.
     pub lag: usize,
+    /// The most bytes in a round.
+    pub round: usize,
 }
 
 impl Sizes {
@@ -30,13 +34,25 @@ impl Sizes {
         let lane = (LANES_BYTES / ranks.next_power_of_two()).min(256 * KIB);
         if nodes == 1 {
             let piece = lane / 4;
-            return Self { short: (8 * KIB).min(piece), piece, lane, lag: 2 * ranks };
+            return Self {
+                short: (8 * KIB).min(piece),
+                piece,
+                lane,
+                lag: 2 * ranks,
+                round: ROUND_BYTES,
+            };
         }
         let steps = 2 * nodes - 1;
         let piece = if ranks == 1 { 128 * KIB } else { lane / 4 };
         let piece = piece.min(1 << (WINDOW_BYTES / steps).max(GRAIN).ilog2());
         let lag = (512 * KIB / piece).max(nodes).min(WINDOW_BYTES / steps / piece).max(1);
-        Self { short: (32 * KIB / nodes.ilog2() as usize).min(piece), piece, lane, lag }
+        Self {
+            short: (32 * KIB / nodes.ilog2() as usize).min(piece),
+            piece,
+            lane,
+            lag,
+            round: ROUND_BYTES,
+        }
     }
 }
 

@@ -93,6 +93,10 @@ impl Board for Port<'_> {
         self.network.get((self.neighbours()[from.0], self.me, lane == Lane::All), frame)
     }
 
+    fn note_progress(&self) {
+        self.network.moved.set(true);
+    }
+
     fn take_each(
         &self,
         lane: Lane,

@@ -33,6 +33,8 @@ pub(crate) trait Peers {
 pub(super) enum Stall {
     /// Only this rank can help, and no socket would tell if it died.
     On(Rank),
+    /// It takes every rank of the node to help.
+    Node,
     /// The socket to this rank is not ready.
     Socket(Rank, PollFlags),
 }
@@ -52,6 +54,8 @@ pub(crate) struct Traffic<P> {
     streams: Vec<OnceCell<Box<Stream>>>,
     pub call: Cell<Signature>,
     pub(super) moved: Cell<bool>,
+    /// Whether the call waits for something that wakes nobody, such as a device.
+    pub(super) unheralded: Cell<bool>,
     pub(super) stalls: RefCell<Vec<Stall>>,
 }
 
@@ -65,6 +69,7 @@ impl<P: Peers> Traffic<P> {
             streams: (0..world_size).map(|_| OnceCell::new()).collect(),
             call: Cell::new(Signature::zeroed()),
             moved: Cell::new(false),
+            unheralded: Cell::new(false),
             stalls: RefCell::new(Vec::with_capacity(MAX_STALLS)),
         }
     }

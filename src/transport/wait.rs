@@ -26,6 +26,11 @@ const YIELD_FOR_IF_CROWDED: Duration = Duration::from_micros(500);
 /// Bounds the harm of a doorbell that the kernel had no room to deliver.
 const LONGEST_SLEEP: Duration = Duration::from_millis(250);
 
+/// The time between looks at something that wakes nobody: a small share of the wait so far.
+pub(crate) fn nap(waited: Duration) -> Duration {
+    (waited / 32).min(Duration::from_millis(10))
+}
+
 pub(crate) struct Waiter<'a, P> {
     pub traffic: &'a Traffic<P>,
     pub board: &'a SharedBoard,
@@ -42,6 +47,7 @@ impl<P: Peers> Waiter<'_, P> {
         let mut idle = Idle::default();
         loop {
             self.traffic.stalls.borrow_mut().clear();
+            self.traffic.unheralded.set(false);
             let polled = call.as_mut().poll(&mut Context::from_waker(Waker::noop()));
             let moved = self.traffic.moved.take();
             if moved {
@@ -74,6 +80,9 @@ impl<P: Peers> Waiter<'_, P> {
             let stalls = self.traffic.stalls.borrow();
             let gone = stalls.iter().find_map(|&stall| match stall {
                 Stall::On(peer) => self.traffic.peers.is_gone(peer).then_some(peer),
+                Stall::Node => {
+                    self.board.ranks.iter().copied().find(|&peer| self.traffic.peers.is_gone(peer))
+                }
                 Stall::Socket(..) => None,
             });
             match (std::mem::replace(&mut idle.gone, gone), gone) {
@@ -81,6 +90,7 @@ impl<P: Peers> Waiter<'_, P> {
                     return Err(Trouble::Closed(peer).into());
                 }
                 (_, Some(_)) => {}
+                (_, None) if self.traffic.unheralded.get() => self.sleep(&stalls, nap(waited))?,
                 (_, None) => self.sleep(&stalls, limit.min(LONGEST_SLEEP))?,
             }
         }
@@ -98,7 +108,7 @@ impl<P: Peers> Waiter<'_, P> {
             Stall::Socket(peer, readiness) => {
                 Some(PollFd::new(self.traffic.socket(peer)?, readiness))
             }
-            Stall::On(_) => None,
+            Stall::On(_) | Stall::Node => None,
         });
         let doorbell =
             self.board.doorbell().map(|bell| PollFd::from_borrowed_fd(bell, PollFlags::IN));

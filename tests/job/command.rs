@@ -180,6 +180,25 @@ fn a_bad_flag_is_named_with_what_was_expected() {
 }
 
 #[test]
+fn bench_checks_every_collective_on_the_host_and_on_a_device() {
+    let machine = crate::gpu::Machine::new();
+    for collective in
+        "all_reduce broadcast reduce all_gather reduce_scatter all_to_all gather scatter".split(' ')
+    {
+        for memory in ["", "--device"] {
+            let mut bench = tierce(&format!(
+                "bench --layout 2,1 -b 100K -e 100K -i 1 -c {collective} {memory}"
+            ));
+            let table = all_succeed([Process::start(bench.envs(machine.variables()))]).concat();
+            assert!(
+                table.contains(&format!("# {collective},")) && table.ends_with(" 0\n"),
+                "{table}"
+            );
+        }
+    }
+}
+
+#[test]
 fn bench_prints_a_table_or_json() {
     let bench = |flags| all_succeed([Process::start(&mut tierce(flags))]).concat();
     let table = bench("bench --layout 2,2 -b 1M -e 1M -i 1");

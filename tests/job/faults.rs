@@ -5,7 +5,7 @@ use crate::{
     reference::check_sum,
 };
 use rustix::process::Signal;
-use tierce::ReduceOp::*;
+use tierce::{ReduceOp::*, Wire};
 
 #[test]
 fn ranks_that_differ_all_hear_both_sides() {
@@ -13,6 +13,12 @@ fn ranks_that_differ_all_hear_both_sides() {
         let (mut data, odd) = (vec![0f32; 2048], ctx.rank() == 2);
         let failure = match (&*given("DIFFERENCE"), odd) {
             ("root", _) => ctx.broadcast(&mut data, odd.into()),
+            ("wire", true) => ctx.all_reduce(&mut data, Sum.over(Wire::Int8)),
+            ("lengths", _) => ctx.average(&mut <[_; 2]>::from(data.split_at_mut(odd.into()))),
+            ("pair", _) => {
+                let sent = if odd { [2, 0, 1, 1] } else { [1; 4] };
+                ctx.all_to_all_varying(&[0u8; 4], &mut [0; 4], &sent, &[1; 4])
+            }
             (_, false) => ctx.all_reduce(&mut data, Sum),
             ("count", _) => ctx.all_reduce(&mut data[..1024], Sum),
             ("empty", _) => ctx.all_reduce(&mut data[..0], Sum),
@@ -33,10 +39,13 @@ fn ranks_that_differ_all_hear_both_sides() {
         ("type", "2048 × i32", "2048 × f32"),
         ("operation", "with Max", "with Sum"),
         ("refused", "with BitOr", "with Sum"),
+        ("wire", "over the int8 wire format", "with Sum"),
+        ("lengths", "whose lengths have checksum", "ranks 0, 1 and 3"),
+        ("pair", "elements to rank", "which expects 1"),
         ("root", "with root 1", "with root 0"),
         ("collective", "called barrier #1", "called all_reduce #1"),
     ] {
-        let words = ["Mismatch", "#1 does not match", "rank 2 (127.0.0.", odd, usual];
+        let words = ["Mismatch", "does not match", "rank 2 (127.0.0.", odd, usual];
         let job = job.with("DIFFERENCE", difference);
         let jobs = [job.on(&[2, 2]), job.on(&[4]), job.on(&[1, 1, 1, 1])];
         jobs.each_ref().map(Job::start).into_iter().for_each(|ranks| all_fail_with(ranks, &words));

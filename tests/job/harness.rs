@@ -5,6 +5,7 @@ use socket2::{Domain, Socket, Type};
 use std::{
     ffi::OsString,
     fs::File,
+    io::Write,
     net::{Ipv4Addr, SocketAddr},
     process::{Child, Command, ExitStatus, Stdio},
     sync::Arc,
@@ -17,7 +18,7 @@ use tierce::HeterParallelContext;
 /// Set in the processes that are ranks.
 pub const IS_RANK: &str = "TEST_IS_RANK";
 /// Only a hang takes this long.
-const DEADLINE: Duration = Duration::from_secs(240);
+const DEADLINE: Duration = Duration::from_secs(180);
 
 /// A port that the kernel lends to nobody else, though a rank can listen on it.
 #[derive(Clone)]
@@ -42,6 +43,12 @@ pub fn eventually<T>(what: &str, mut ready: impl FnMut() -> Option<T>) -> T {
         assert!(start.elapsed() < DEADLINE, "gave up waiting for {what}");
         thread::sleep(Duration::from_millis(5));
     }
+}
+
+/// Says that a test was skipped, past the capture of its output.
+pub fn skip(reason: &str) {
+    let test = thread::current().name().unwrap_or_default().to_owned();
+    let _ = writeln!(std::io::stderr(), "skipped {test}: {reason}");
 }
 
 /// In a rank, a variable that its test has set.
@@ -102,6 +109,11 @@ impl Job {
     /// With each rank on the node given.
     pub fn dealt(&self, nodes: &[usize]) -> Self {
         Self { nodes: nodes.to_vec(), port: Port::reserve(), ..self.clone() }
+    }
+
+    /// On a port of its own, so that both can run at once.
+    pub fn again(&self) -> Self {
+        self.dealt(&self.nodes)
     }
 
     pub fn with(&self, name: &str, value: impl ToString) -> Self {

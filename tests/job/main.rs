@@ -2,8 +2,11 @@
 
 mod command;
 mod faults;
+mod gpu;
 mod harness;
 mod reference;
 mod resources;
 mod results;
+mod started;
 mod starting;
+mod table;

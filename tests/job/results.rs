@@ -1,12 +1,12 @@
 //! What the collectives compute.
 
 use crate::{
-    for_each_type,
-    harness::Job,
-    reference::{OPS, Sample, assert_reduced, check_sum, input, reduced},
+    harness::{Job, given},
+    reference::check_sum,
+    table::{self, Host},
 };
 use std::hash::{DefaultHasher, Hash, Hasher};
-use tierce::{ErrorKind, HeterParallelContext, ReduceOp::*, Result, bf16, f16};
+use tierce::{ErrorKind, ReduceOp::*, Wire, bf16, f16};
 
 /// One node, nodes of one rank, even nodes, uneven ones, and ranks dealt in turn.
 pub fn on_every_layout(job: &Job) {
@@ -16,59 +16,41 @@ pub fn on_every_layout(job: &Job) {
     job.dealt(&[0, 1, 2, 0, 1, 0]).succeeds();
 }
 
-fn check_all_reduce<T: Sample>(ctx: &HeterParallelContext, bytes: usize) -> Result<()> {
-    let len = bytes / size_of::<T>();
-    for op in OPS {
-        let mut data = input::<T>(ctx.rank(), len);
-        match reduced::<T>(op, ctx.world_size(), len) {
-            Some(expected) => {
-                ctx.all_reduce(&mut data, op)?;
-                assert_reduced(&data, &expected, op);
-            }
-            None => {
-                let refusal = ctx.all_reduce(&mut data, op).unwrap_err();
-                assert_eq!(refusal.kind(), ErrorKind::InvalidInput);
-                assert!(refusal.to_string().contains(&format!("cannot apply {op:?}")), "{refusal}");
-            }
-        }
-    }
-    Ok(())
-}
-
-fn check_broadcast<T: Sample>(ctx: &HeterParallelContext, bytes: usize) -> Result<()> {
-    let len = bytes / size_of::<T>();
-    for root in 0..ctx.world_size() {
-        let mut data = input::<T>(ctx.rank(), len);
-        ctx.broadcast(&mut data, root)?;
-        assert!(data == input::<T>(root, len), "{len} elements from rank {root}");
-    }
-    Ok(())
-}
-
 #[test]
-fn every_type_and_operation_matches_the_serial_reference() {
-    on_every_layout(&Job::of(|ctx| {
-        for bytes in [0, 8, 1000, 150_008] {
-            for_each_type!(check_all_reduce(&ctx, bytes));
-            for_each_type!(check_broadcast(&ctx, bytes));
-        }
-        Ok(())
-    }));
+fn every_collective_type_and_operation_matches_the_serial_reference() {
+    on_every_layout(&Job::of(|ctx| table::check_every_type(&ctx, &Host, &[0, 8, 200, 40_008])));
 }
 
 #[test]
 fn sizes_on_both_sides_of_every_threshold_are_right() {
     on_every_layout(&Job::of(|ctx| {
-        for bytes in (5..=22).flat_map(|power| [-1, 0, 1].map(|d| ((1 << power) + d) as usize)) {
-            let mut data = input::<u8>(ctx.rank(), bytes);
-            ctx.all_reduce(&mut data, Sum)?;
-            assert_reduced(&data, &reduced(Sum, ctx.world_size(), bytes).unwrap(), Sum);
-            let (root, mut data) = (bytes % ctx.world_size(), input::<u8>(ctx.rank(), bytes));
-            ctx.broadcast(&mut data, root)?;
-            assert!(data == input::<u8>(root, bytes), "{bytes} bytes from rank {root}");
-        }
-        Ok(())
+        let around = |bytes: usize| [bytes - 1, bytes, bytes + 1];
+        let shares = (5..=20).map(|power| (1 << power) / ctx.world_size());
+        shares.flat_map(around).try_for_each(|each| table::check::<u8>(&ctx, &Host, each, &[Sum]))
     }));
+}
+
+#[test]
+fn buffers_of_several_rounds_are_right() {
+    let job = Job::of(|ctx| table::check::<i64>(&ctx, &Host, 1_500_001, &[Sum]));
+    job.on(&[3]).succeeds();
+    job.on(&[2, 1]).succeeds();
+}
+
+#[test]
+fn drawn_layouts_and_sizes_are_right() {
+    let job = Job::of(|ctx| {
+        let mut rng = fastrand::Rng::with_seed(given("SEED").parse().unwrap());
+        (0..6).try_for_each(|_| {
+            let most = 1 << rng.u32(..17);
+            table::check::<f32>(&ctx, &Host, rng.usize(..most), &[Avg])
+        })
+    });
+    for seed in 0..12 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let others = (0..rng.usize(1..8)).map(|_| rng.usize(..4));
+        job.dealt(&[0].into_iter().chain(others).collect::<Vec<_>>()).with("SEED", seed).succeeds();
+    }
 }
 
 #[test]
@@ -147,10 +129,71 @@ fn min_and_max_pass_on_any_ranks_nan() {
 #[test]
 fn a_call_that_every_rank_refuses_leaves_the_context_usable() {
     Job::of(|ctx| {
-        let refusal = ctx.broadcast(&mut [0u8; 3], 4).unwrap_err().to_string();
-        assert_eq!(refusal, "broadcast has root 4: expected a rank from 0 to 3");
-        assert!(ctx.broadcast(&mut [0u8; 3], usize::MAX).is_err());
+        let (three, four, eight) = (&mut [0u8; 3], &mut [0u8; 4], &mut [0u8; 8]);
+        for (outcome, expected) in [
+            (ctx.broadcast(three, 4), "broadcast has root 4: expected a rank from 0 to 3"),
+            (ctx.reduce(three, Sum, usize::MAX), "reduce has root 18446744073709551615"),
+            (
+                ctx.all_reduce(three, Avg),
+                "all_reduce has Avg on u8: expected a floating-point type",
+            ),
+            (ctx.average(&mut [[1u8]]), "average has Avg on u8"),
+            (ctx.all_reduce_into(three, four, Sum), "an output of 4 elements: expected 3"),
+            (ctx.all_gather(three, eight), "an output of 8 elements: expected 12"),
+            (
+                ctx.all_gather_in_place(three),
+                "3 elements in its buffer: expected a multiple of the 4",
+            ),
+            (ctx.reduce_scatter(three, four, Sum), "3 elements in its input"),
+            (ctx.reduce_scatter(eight, four, Sum), "an output of 4 elements: expected 2"),
+            (ctx.all_to_all(four, eight), "an output of 8 elements: expected 4"),
+            (ctx.all_gather_varying(three, eight, &[3, 5]), "2 counts for its output"),
+            (ctx.all_gather_varying(three, eight, &[2; 4]), "an input of 3 elements: expected 2"),
+            (
+                ctx.all_to_all_varying(four, eight, &[usize::MAX; 4], &[2; 4]),
+                "the sum of its counts",
+            ),
+        ] {
+            let refusal = outcome.unwrap_err();
+            assert_eq!(refusal.kind(), ErrorKind::InvalidInput);
+            assert!(refusal.to_string().contains(expected), "{refusal}");
+        }
         check_sum(&ctx)
     })
     .succeeds();
+}
+
+#[test]
+fn a_lossy_wire_format_stays_near_and_gives_every_rank_the_same_bits() {
+    let job = Job::of(|ctx| {
+        let mut rng = fastrand::Rng::with_seed(ctx.rank() as u64);
+        let mut normal = || (-2.0 * (1.0 - rng.f32()).ln()).sqrt() * (rng.f32() * 6.3).cos();
+        let mut input: Vec<f32> = (0..1_000_004).map(|_| normal()).collect();
+        input[ctx.rank()] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 0.0][ctx.rank() % 4];
+        for op in [Sum, Avg] {
+            let (mut exact, mut lossy) = (input.clone(), input.clone());
+            ctx.all_reduce(&mut exact, op.over(Wire::Exact))?;
+            ctx.all_reduce(&mut lossy, op)?;
+            assert!(lossy[0].is_nan() && lossy[1..3] == [f32::INFINITY, f32::NEG_INFINITY]);
+            let squares = |f: &dyn Fn(usize) -> f32| {
+                (8..input.len()).map(|i| f(i).powi(2) as f64).sum::<f64>()
+            };
+            let error = (squares(&|i| lossy[i] - exact[i]) / squares(&|i| exact[i])).sqrt();
+            println!("relative error of {op:?}: {error}");
+            assert!(error > 0.0 && error < given("LIMIT").parse().unwrap());
+
+            let bits: Vec<u32> = lossy.iter().map(|x| x.to_bits()).collect();
+            let mut first = bits.clone();
+            ctx.broadcast(&mut first, 0)?;
+            assert!(bits == first);
+        }
+        let mut counts = vec![1001.0f32; (64 << 10) / 4 - 1];
+        ctx.all_reduce(&mut counts, Sum)?;
+        assert!(counts.iter().all(|&sum| sum == 1001.0 * ctx.world_size() as f32));
+        Ok(())
+    });
+    for (wire, limit) in [("bf16", 0.005), ("INT8", 0.02)] {
+        let job = job.with("TIERCE_WIRE", wire).with("LIMIT", limit);
+        println!("{wire}: {}", job.on(&[2, 1, 1, 2]).succeeds()[0]);
+    }
 }

@@ -80,7 +80,7 @@ fn containers_with_one_name_one_docker0_and_no_dev_shm_stay_distinct_nodes() {
     };
     if !unshare().args(["ip", "link", "add", "type", "veth"]).status().is_ok_and(|s| s.success()) {
         assert!(given("CI").is_empty(), "CI must be able to make network namespaces");
-        return writeln!(std::io::stderr(), "skipped: needs `ip` and user namespaces").unwrap();
+        return crate::harness::skip("it needs `ip` and user namespaces");
     }
     let mut cluster = unshare();
     cluster.args(["sh", "-c", include_str!("cluster.sh"), "sh"]).args(&job.program);

@@ -31,7 +31,7 @@ enum Command {
         #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
         program: Vec<OsString>,
     },
-    /// Time all_reduce over a range of sizes, and check its results
+    /// Time a collective over a range of sizes, and check its results
     ///
     /// Without -n or --layout there are two ranks, unless a launcher has started this command as
     /// one rank of its job.

@@ -30,7 +30,7 @@ struct Neighbour {
 
 pub(crate) struct SharedBoard {
     pub(super) me: LocalRank,
-    pub(super) ranks: Vec<Rank>,
+    pub(in crate::transport) ranks: Vec<Rank>,
     pub(super) shape: Shape,
     /// Empty on a node of one rank, which never uses its board.
     pub(super) attached: OnceCell<(Segment, Doorbell)>,
@@ -53,7 +53,7 @@ impl SharedBoard {
     }
 
     #[inline]
-    fn others(&self) -> impl Iterator<Item = LocalRank> {
+    pub(super) fn others(&self) -> impl Iterator<Item = LocalRank> {
         (0..self.ranks.len()).map(LocalRank).filter(|&rank| rank != self.me)
     }
 
@@ -63,6 +63,11 @@ impl SharedBoard {
         let waiting = self.others().filter(|rank| self.neighbours[rank.0].may_wait.take());
         protocol::claim_sleepers(waiting.map(|rank| segment.sleeper(rank)))
             .for_each(|name| doorbell.ring(name));
+    }
+
+    /// Has every sleeper woken after the current poll.
+    pub(super) fn wake_all(&self) {
+        self.neighbours.iter().for_each(|neighbour| neighbour.may_wait.set(true));
     }
 
     pub(in crate::transport) fn announce_sleep(&self) {
@@ -162,6 +167,10 @@ impl<P: Peers> Board for ActiveBoard<'_, P> {
         frame.copy_from_slice(unsafe { self.incoming(from, lane, frame.len()).1.payload() });
         self.release(from, lane, frame.len());
         Poll::Ready(Ok(()))
+    }
+
+    fn note_progress(&self) {
+        self.traffic.moved.set(true);
     }
 
     #[inline]

@@ -9,6 +9,7 @@ mod protocol;
 mod protocol_tests;
 mod segment;
 mod share;
+mod vote;
 
 pub(crate) use board::{ActiveBoard, SharedBoard};
 pub(crate) use share::can_share_memory;

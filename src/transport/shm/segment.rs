@@ -3,6 +3,7 @@
 //! | Part | One for each | Written by |
 //! | --- | --- | --- |
 //! | sleeper's word | rank | it, and whoever wakes it |
+//! | vote | rank | it |
 //! | two receipts | reader and writer | the reader |
 //! | headers, then cells | writer and reader; a rank's lane to itself is its lane to all | the writer |
 #![allow(unsafe_code)]
@@ -97,6 +98,12 @@ impl Segment {
     pub fn receipt(&self, reader: LocalRank, writer: LocalRank, to_all: bool) -> &AtomicU64 {
         let line = self.shape.ranks + self.pair(reader, writer);
         self.word(line * LINE_PAIR + usize::from(to_all) * size_of::<u64>())
+    }
+
+    /// A rank gives itself no receipts, so its vote has that line.
+    #[inline]
+    pub fn vote(&self, rank: LocalRank) -> &AtomicU64 {
+        self.receipt(rank, rank, false)
     }
 
     #[inline]

@@ -1,0 +1,34 @@
+//! Which GPU a context uses. It is opened only when something asks for it.
+
+use crate::{
+    device::{Device, Stream},
+    error::Result,
+};
+use std::sync::{Mutex, PoisonError};
+
+pub(super) struct Attachment {
+    chosen: Option<usize>,
+    local_rank: usize,
+    stream: Mutex<Option<Stream>>,
+}
+
+impl Attachment {
+    pub fn new(chosen: Option<usize>, local_rank: usize) -> Self {
+        Self { chosen, local_rank, stream: Mutex::new(None) }
+    }
+
+    /// The communication stream. `offered` is the GPU of whatever first needs it.
+    pub fn stream(&self, offered: Option<&Device>) -> Result<Stream> {
+        let mut stream = self.stream.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(stream) = &*stream {
+            return Ok(stream.clone());
+        }
+        let device = match (self.chosen, offered) {
+            (Some(ordinal), _) => Device::open(ordinal)?,
+            (None, Some(device)) => device.clone(),
+            // A scheduler may show each rank only its own GPU.
+            (None, None) => Device::open(self.local_rank % Device::count()?)?,
+        };
+        Ok(stream.insert(Stream::urgent(&device)?).clone())
+    }
+}

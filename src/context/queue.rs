@@ -1,0 +1,124 @@
+//! The progress thread, and the one order in which a context's collectives take effect.
+
+use super::engine::Engine;
+use crate::error::{Error, ErrorKind, Result};
+use std::{
+    sync::{
+        Arc, Condvar, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicUsize, Ordering},
+        mpsc,
+    },
+    thread::{self, JoinHandle},
+};
+
+/// A started call. It hands its result over by itself, and also returns it.
+pub(super) type Work<'a> = Box<dyn FnOnce(&mut Engine) -> Result<()> + Send + 'a>;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// How far the started calls have come.
+#[derive(Default)]
+pub(super) struct Tally {
+    /// Lets a blocking call skip the rest.
+    unfinished: AtomicUsize,
+    counts: Mutex<Counts>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Counts {
+    started: u64,
+    /// Those with nothing more to queue on the device.
+    launched: u64,
+    finished: u64,
+    running: bool,
+    failure: Option<Error>,
+}
+
+impl Tally {
+    /// The call in progress has queued its last stage.
+    pub fn launched(&self) {
+        let mut counts = lock(&self.counts);
+        if counts.running {
+            counts.launched = counts.finished + 1;
+            self.changed.notify_all();
+        }
+    }
+
+    /// Waits until `count` covers every call started so far.
+    fn wait(&self, count: impl Fn(&Counts) -> u64) -> MutexGuard<'_, Counts> {
+        let counts = lock(&self.counts);
+        let started = counts.started;
+        let waited = self.changed.wait_while(counts, |counts| count(counts) < started);
+        waited.unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn run(&self, engine: &Mutex<Engine>, work: Work) {
+        let mut engine = lock(engine);
+        lock(&self.counts).running = true;
+        let failure =
+            work(&mut engine).err().filter(|error| error.kind() != ErrorKind::InvalidInput);
+        let mut counts = lock(&self.counts);
+        let finished = counts.finished + 1;
+        let failure = counts.failure.take().or(failure);
+        *counts = Counts { launched: finished, finished, running: false, failure, ..*counts };
+        self.unfinished.fetch_sub(1, Ordering::Relaxed);
+        self.changed.notify_all();
+    }
+}
+
+pub(super) struct Queue {
+    engine: Arc<Mutex<Engine>>,
+    tally: Arc<Tally>,
+    thread: Mutex<Option<(mpsc::Sender<Work<'static>>, JoinHandle<()>)>>,
+}
+
+impl Queue {
+    pub fn new(engine: Engine, tally: Arc<Tally>) -> Self {
+        Self { engine: Arc::new(Mutex::new(engine)), tally, thread: Mutex::new(None) }
+    }
+
+    /// For a blocking call, which runs on its caller's thread, after those already started.
+    #[inline]
+    pub fn engine(&self) -> MutexGuard<'_, Engine> {
+        if self.tally.unfinished.load(Ordering::Relaxed) > 0 {
+            drop(self.tally.wait(|counts| counts.finished));
+        }
+        lock(&self.engine)
+    }
+
+    /// Waits until every started call has queued its last stage. Fails if one of them has failed.
+    pub fn wait_launched(&self) -> Result<()> {
+        self.tally.wait(|counts| counts.launched).failure.clone().map_or(Ok(()), Err)
+    }
+
+    pub fn start(&self, work: Work<'static>) {
+        let mut thread = lock(&self.thread);
+        lock(&self.tally.counts).started += 1;
+        self.tally.unfinished.fetch_add(1, Ordering::Relaxed);
+        if thread.is_none() {
+            let (engine, tally, (sender, inbox)) =
+                (self.engine.clone(), self.tally.clone(), mpsc::channel());
+            let serve = move || inbox.into_iter().for_each(|work| tally.run(&engine, work));
+            let spawned = thread::Builder::new().name("tierce-progress".into()).spawn(serve);
+            *thread = spawned.ok().map(|handle| (sender, handle));
+        }
+        match &*thread {
+            Some((sender, _)) => drop(sender.send(work)),
+            // With no thread to be had, the call is still right, only not in the background.
+            None => self.tally.run(&self.engine, work),
+        }
+    }
+}
+
+/// Waits for the calls that were started.
+impl Drop for Queue {
+    fn drop(&mut self) {
+        if let Some((sender, thread)) = lock(&self.thread).take() {
+            drop(sender);
+            let _ = thread.join();
+        }
+    }
+}

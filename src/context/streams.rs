@@ -1,0 +1,39 @@
+//! A context's GPU, and the order between its stream and the caller's.
+
+use super::HeterParallelContext;
+use crate::{
+    device::{Device, Stream},
+    error::Result,
+};
+
+/// Each of these fails if there is no driver or no such GPU, or if the driver fails.
+impl HeterParallelContext {
+    /// The GPU that this rank uses: that of [`Options::device`](crate::Options::device), or else
+    /// that of the first device buffer passed, or else the local rank's, modulo the visible GPUs.
+    pub fn device(&self) -> Result<Device> {
+        Ok(self.comm_stream()?.device().clone())
+    }
+
+    /// The stream on which this context's collectives begin and end.
+    pub fn comm_stream(&self) -> Result<Stream> {
+        self.fittings.attachment.stream(None)
+    }
+
+    /// Makes the communication stream wait, on the device, for what `compute` has queued. Every
+    /// call does so by itself for its buffers' own streams.
+    pub fn wait_compute(&self, compute: &Stream) -> Result<()> {
+        self.fittings.attachment.stream(Some(compute.device()))?.follow(compute)
+    }
+
+    /// Makes `compute` wait, on the device, for every collective started so far. It blocks until
+    /// their last stage is queued, and fails if one of them has failed.
+    pub fn wait_comm(&self, compute: &Stream) -> Result<()> {
+        self.queue.wait_launched()?;
+        compute.follow(&self.fittings.attachment.stream(Some(compute.device()))?)
+    }
+
+    /// Blocks until `compute` has done all that it has queued.
+    pub fn synchronize_compute(&self, compute: &Stream) -> Result<()> {
+        compute.synchronize()
+    }
+}

@@ -1,0 +1,25 @@
+//! CUDA and NCCL, both loaded at run time, and the collectives on device memory.
+//!
+//! `docs/gpu.md` lists what this code assumes of each, with its source.
+#![allow(unsafe_code)]
+
+mod driver;
+mod gpu;
+#[cfg(feature = "cudarc-019")]
+mod interop;
+mod kernels;
+mod memory;
+mod nccl;
+mod node;
+mod one_node;
+mod slice;
+mod stage;
+mod staged;
+mod stream;
+
+pub use driver::Device;
+pub(crate) use gpu::{Gpu, LiveCall};
+pub(crate) use memory::Span;
+pub use slice::DeviceSlice;
+pub(crate) use slice::Region;
+pub use stream::Stream;

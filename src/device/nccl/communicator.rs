@@ -1,0 +1,127 @@
+//! A non-blocking communicator: no call on it waits for another rank, so a lost one can be noticed.
+
+use super::{
+    Group, Nccl, UniqueId,
+    bindings::{NCCL_VERSION_CODE, ncclComm_t, ncclConfig_t, ncclResult_t, ncclUniqueId},
+    library::nccl,
+};
+use crate::{device::Stream, error::Result, topology::LocalRank};
+use std::ptr::{null, null_mut};
+
+pub(in crate::device) struct Communicator {
+    pub(super) nccl: &'static Nccl,
+    pub(super) stream: Stream,
+    /// NCCL's own thread may write it while the communicator is being made, so it must not move.
+    handle: *mut ncclComm_t,
+}
+
+// SAFETY: any thread may use a communicator, if only one does at a time.
+unsafe impl Send for Communicator {}
+
+/// `NCCL_CONFIG_INITIALIZER`, which bindgen cannot translate, with blocking turned off.
+fn non_blocking() -> ncclConfig_t {
+    const UNSET: i32 = i32::MIN;
+    ncclConfig_t {
+        size: size_of::<ncclConfig_t>(),
+        magic: 0xcafe_beef,
+        version: NCCL_VERSION_CODE,
+        blocking: 0,
+        cgaClusterSize: UNSET,
+        minCTAs: UNSET,
+        maxCTAs: UNSET,
+        netName: null(),
+        splitShare: UNSET,
+        trafficClass: UNSET,
+        commName: null(),
+        collnetEnable: UNSET,
+        CTAPolicy: UNSET,
+        shrinkShare: UNSET,
+        nvlsCTAs: UNSET,
+        nChannelsPerNetPeer: UNSET,
+        nvlinkCentricSched: UNSET,
+    }
+}
+
+impl Communicator {
+    /// It can be used once it [is ready](Self::is_ready). All its work goes on `stream`.
+    pub fn start(
+        nccl: &'static Nccl,
+        stream: &Stream,
+        id: UniqueId,
+        me: LocalRank,
+        ranks: usize,
+    ) -> Result<Self> {
+        let handle = Box::into_raw(Box::new(null_mut()));
+        let communicator = Self { nccl, stream: stream.clone(), handle };
+        let (id, config) = (ncclUniqueId { internal: bytemuck::cast(id) }, &mut non_blocking());
+        // SAFETY: the handle outlives the communicator, and the configuration is copied.
+        stream.device().while_current(|| unsafe {
+            nccl!(nccl, ncclCommInitRankConfig(handle, ranks as i32, id, me.0 as i32, config))
+        })?;
+        Ok(communicator)
+    }
+
+    pub(super) fn handle(&self) -> ncclComm_t {
+        // SAFETY: the box lives until `drop`.
+        unsafe { self.handle.read_volatile() }
+    }
+
+    /// Whether all that was asked of it is on its stream. Fails if any of that has failed since.
+    pub fn is_ready(&self) -> Result<bool> {
+        let mut state = ncclResult_t::ncclSuccess;
+        // SAFETY: the communicator is alive, and the call fills one code.
+        unsafe { nccl!(self.nccl, ncclCommGetAsyncError(self.handle(), &mut state)) }?;
+        self.nccl.check("an NCCL operation", state)
+    }
+
+    /// Launches operations together. Nothing else may go on the stream until it is ready again.
+    pub fn launch(&self, operations: impl FnOnce(&Group) -> Result<()>) -> Result<()> {
+        self.stream.device().while_current(|| {
+            // SAFETY: it takes no arguments.
+            unsafe { nccl!(self.nccl, ncclGroupStart()) }?;
+            let queued = operations(&Group(self));
+            // SAFETY: as above. A group belongs to its thread, so it is ended whatever has failed.
+            queued.and(unsafe { nccl!(self.nccl, ncclGroupEnd()) }).map(drop)
+        })
+    }
+}
+
+/// Aborts, since `ncclCommDestroy` may wait for ranks that are gone.
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        let handle = self.handle();
+        if !handle.is_null() {
+            // SAFETY: the communicator is alive, and is not used again.
+            let abort = || unsafe { nccl!(self.nccl, ncclCommAbort(handle)) };
+            let _ = self.stream.device().while_current(abort);
+        }
+        // SAFETY: it came from a box, and NCCL has no more use for it.
+        drop(unsafe { Box::from_raw(self.handle) });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        device::{Device, DeviceSlice, nccl::Math},
+        element::{DType, ReduceOp},
+    };
+
+    #[test]
+    #[ignore = "needs a GPU and NCCL: the bundle runs it"]
+    fn on_a_gpu_a_communicator_of_one_rank_reduces() {
+        let (nccl, stream) =
+            (Nccl::find().unwrap(), Stream::new(&Device::open(0).unwrap()).unwrap());
+        let id = stream.device().while_current(|| nccl.unique_id()).unwrap();
+        let communicator = Communicator::start(nccl, &stream, id, LocalRank(0), 1).unwrap();
+        let [from, to] = [[3, 4], [0, 0]].map(|v| DeviceSlice::from_host(&stream, &v).unwrap());
+        let math = Math::of(DType::I32, ReduceOp::Sum).unwrap();
+        while !communicator.is_ready().unwrap() {}
+        communicator
+            .launch(|group| group.reduce(to.region.span, from.region.span, math, None))
+            .unwrap();
+        while !communicator.is_ready().unwrap() {}
+        assert_eq!(to.to_vec().unwrap(), [3, 4]);
+    }
+}

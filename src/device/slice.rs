@@ -1,0 +1,172 @@
+//! The device buffer that calls take.
+
+use super::{Span, Stream, memory::Allocation, stream::Event};
+use crate::{
+    element::{Bytes, Element},
+    error::{Error, Result},
+};
+use std::{
+    any::Any,
+    fmt,
+    marker::PhantomData,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+/// Elements on a GPU, with the compute stream that works on them.
+///
+/// A call first waits, on the device, for what that stream has queued.
+pub struct DeviceSlice<T> {
+    pub(crate) region: Region,
+    element: PhantomData<T>,
+}
+
+/// A device slice of any type.
+pub(crate) struct Region {
+    pub span: Span,
+    pub stream: Stream,
+    /// How far the stream had come when a call was started.
+    mark: Mutex<Option<Result<Event>>>,
+    owner: Arc<dyn Any + Send + Sync>,
+}
+
+impl Region {
+    /// Spares a call that runs later from waiting for compute that is queued meanwhile.
+    pub(crate) fn mark(&self) {
+        *self.mark.lock().unwrap_or_else(PoisonError::into_inner) = Some(self.stream.mark());
+    }
+
+    /// The event after which the data may be used.
+    pub(crate) fn readiness(&self) -> Result<Event> {
+        self.take_mark().unwrap_or_else(|| self.stream.mark())
+    }
+
+    pub(crate) fn take_mark(&self) -> Option<Result<Event>> {
+        self.mark.lock().unwrap_or_else(PoisonError::into_inner).take()
+    }
+}
+
+impl<T: Element> DeviceSlice<T> {
+    fn new(stream: &Stream, span: Span, owner: Arc<dyn Any + Send + Sync>) -> Self {
+        let region = Region { span, stream: stream.clone(), mark: Mutex::new(None), owner };
+        Self { region, element: PhantomData }
+    }
+
+    /// Allocates `len` zeros on the stream's GPU.
+    ///
+    /// # Errors
+    /// If there is no free memory, or the driver fails.
+    pub fn zeros(stream: &Stream, len: usize) -> Result<Self> {
+        let memory = Allocation::new(stream.device(), len.saturating_mul(size_of::<T>()))?;
+        stream.zero(memory.span)?;
+        Ok(Self::new(stream, memory.span, Arc::new(memory)))
+    }
+
+    /// Copies `values` to the stream's GPU.
+    ///
+    /// # Errors
+    /// As for [`zeros`](Self::zeros).
+    pub fn from_host(stream: &Stream, values: &[T]) -> Result<Self> {
+        let memory = Allocation::new(stream.device(), size_of_val(values))?;
+        let mut slice = Self::new(stream, memory.span, Arc::new(memory));
+        slice.copy_from_host(values)?;
+        Ok(slice)
+    }
+
+    /// Borrows foreign memory, such as a PyTorch tensor's. It is never freed, but `owner` is dropped.
+    ///
+    /// # Safety
+    /// For as long as `owner` lives, `address` must be that of `len` aligned elements on the
+    /// stream's GPU. Nothing may write them while a call reads them, or touch them while one writes.
+    pub unsafe fn from_raw_parts(
+        stream: &Stream,
+        address: u64,
+        len: usize,
+        owner: impl Any + Send + Sync,
+    ) -> Self {
+        Self::new(stream, Span { address, bytes: len * size_of::<T>() }, Arc::new(owner))
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.region.span.bytes / size_of::<T>()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The `CUdeviceptr`, for launching work of your own.
+    pub fn address(&self) -> u64 {
+        self.region.span.address
+    }
+
+    /// The compute stream.
+    pub fn stream(&self) -> &Stream {
+        &self.region.stream
+    }
+
+    /// Changes the compute stream. The new one waits for what the old one has queued.
+    ///
+    /// # Errors
+    /// If the stream is another GPU's, or the driver fails.
+    pub fn set_stream(&mut self, stream: &Stream) -> Result<()> {
+        let (old, new) = (self.stream().device(), stream.device());
+        if old.ordinal() != new.ordinal() {
+            return Err(Error::invalid(format!("the stream is on {new:?}: expected {old:?}")));
+        }
+        stream.follow(self.stream())?;
+        self.region.stream = stream.clone();
+        Ok(())
+    }
+
+    /// Keeps the first `len` elements, and gives the rest. The memory lives as long as either part.
+    ///
+    /// # Errors
+    /// If there are fewer.
+    pub fn split_off(&mut self, len: usize) -> Result<Self> {
+        if len > self.len() {
+            let most = self.len();
+            return Err(Error::invalid(format!(
+                "cannot keep {len} elements: expected at most {most}"
+            )));
+        }
+        let (span, cut) = (self.region.span, len * size_of::<T>());
+        self.region.span = span.slice(0..cut);
+        Ok(Self::new(self.stream(), span.slice(cut..span.bytes), self.region.owner.clone()))
+    }
+
+    /// Overwrites the elements, after what the stream has queued, and waits for that.
+    ///
+    /// # Errors
+    /// If the lengths differ, or the driver fails.
+    pub fn copy_from_host(&mut self, values: &[T]) -> Result<()> {
+        if values.len() != self.len() {
+            let (given, len) = (values.len(), self.len());
+            return Err(Error::invalid(format!("there are {given} values: expected {len}")));
+        }
+        // SAFETY: the lengths are equal, and the copy ends before the borrow does.
+        unsafe { self.stream().upload(self.region.span, values.as_ptr().cast()) }?;
+        self.stream().synchronize()
+    }
+
+    /// Copies the elements to the host, after what the stream has queued.
+    ///
+    /// # Errors
+    /// If the driver fails.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        let mut values = vec![T::default(); self.len()];
+        let bytes = Bytes::new(&mut values);
+        // SAFETY: the lengths are equal, and the copy ends before the borrow does.
+        unsafe { self.stream().download(bytes.0.as_mut_ptr(), self.region.span) }?;
+        self.stream().synchronize()?;
+        drop(bytes);
+        Ok(values)
+    }
+}
+
+impl<T: Element> fmt::Debug for DeviceSlice<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} × {} on {:?}", self.len(), T::DTYPE, self.stream())
+    }
+}

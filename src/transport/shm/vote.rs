@@ -1,0 +1,50 @@
+//! Tells a node's ranks whether all of them have brought device memory to a call.
+//!
+//! Only a rank that has looks at the others' votes, so a host call pays one store to its own line.
+
+use super::{ActiveBoard, SharedBoard};
+use crate::{
+    collectives::Step,
+    transport::traffic::{Peers, Stall},
+};
+use std::{sync::atomic::Ordering::Relaxed, task::Poll};
+
+impl SharedBoard {
+    /// No rank can finish a call without the others, so a vote stands until all have seen it.
+    #[inline]
+    pub(crate) fn vote(&self, call: u64, on_device: bool) {
+        if let Some((segment, _)) = self.attached.get() {
+            segment.vote(self.me).store(call << 1 | u64::from(on_device), Relaxed);
+        }
+    }
+}
+
+impl<P: Peers> ActiveBoard<'_, P> {
+    /// Ranks on the host wake nobody when they vote, but those on a device do.
+    pub(crate) fn announce_vote(&self) {
+        self.board.wake_all();
+        self.traffic.moved.set(true);
+    }
+
+    pub(crate) fn all_on_device(&self) -> Step<bool> {
+        let Some((segment, _)) = self.board.attached.get() else { return Poll::Ready(Ok(true)) };
+        let call = self.traffic.call.get().number;
+        for rank in self.board.others() {
+            match segment.vote(rank).load(Relaxed) {
+                vote if vote >> 1 < call => {
+                    self.traffic.unheralded.set(true);
+                    return self.traffic.stall(Stall::On(self.board.ranks[rank.0]));
+                }
+                vote if vote != call << 1 | 1 => return Poll::Ready(Ok(false)),
+                _ => {}
+            }
+        }
+        Poll::Ready(Ok(true))
+    }
+
+    /// Waits for a device. If its work is `shared` with the node, any rank that leaves is lost.
+    pub(crate) fn await_device<T>(&self, shared: bool) -> Poll<T> {
+        self.traffic.unheralded.set(true);
+        if shared { self.traffic.stall(Stall::Node) } else { Poll::Pending }
+    }
+}

@@ -1,0 +1,153 @@
+//! What the collectives compute on device memory, and by which route.
+
+use super::{Computed, Machine, needs_stand_in, on_real_gpu};
+use crate::{
+    harness::{Job, given},
+    reference::Sample,
+    table::{self, Host, Memory},
+};
+use tierce::{DeviceSlice, HeterParallelContext, ReduceOp::*, Result, bf16, f16};
+
+/// Ranks that `ON_HOST` lists bring host buffers.
+fn table_job(sizes: &'static [usize]) -> Job {
+    Job::of(|ctx| match given("ON_HOST").contains(&ctx.rank().to_string()) {
+        true => table::check_every_type(&ctx, &Host, sizes),
+        false => table::check_every_type(&ctx, &Computed::on(&ctx)?, sizes),
+    })
+}
+
+/// How many ranks' lines mention staging.
+fn warnings(printed: &[String], words: &str) -> usize {
+    let is_warning =
+        |line: &&str| line.contains(words) && line.contains("staging through the host");
+    printed.iter().flat_map(|text| text.lines()).filter(is_warning).count()
+}
+
+#[test]
+fn every_collective_type_and_operation_is_right_on_gpu_nodes() {
+    let job = table_job(&[0, 8, 40_008]);
+    for ranks in [&[1][..], &[3], &[1, 1], &[2, 2], &[3, 1, 2]] {
+        let printed = Machine::new().runs(&job.on(ranks)).succeeds();
+        assert!(on_real_gpu() || warnings(&printed, "") == 0, "{printed:?}");
+    }
+}
+
+#[test]
+fn a_gpu_node_and_a_cpu_node_share_a_job() {
+    let job = table_job(&[8, 40_008]).with("ON_HOST", "2 3");
+    Machine::new().runs(&job).succeeds();
+}
+
+#[test]
+fn a_node_that_cannot_use_nccl_is_staged_and_says_so_once() {
+    let job = table_job(&[8, 40_008]);
+    for job in [job.on(&[2]), job.on(&[2, 1])] {
+        let mixed = Machine::new().runs(&job.with("ON_HOST", 1)).succeeds();
+        assert_eq!(warnings(&mixed, "mixes device and host"), 1);
+        let shared = job.with("STAND_IN_GPUS", 1).with("CUDA_VISIBLE_DEVICES", 0);
+        assert_eq!(warnings(&Machine::new().runs(&shared).succeeds(), "share a GPU"), 1);
+        let without = Machine::lacking(&["libnccl"]).runs(&job).succeeds();
+        assert_eq!(warnings(&without, if on_real_gpu() { "" } else { "NCCL is missing" }), 1);
+    }
+}
+
+#[test]
+fn buffers_of_several_runs_and_rounds_are_right() {
+    let job = Job::of(|ctx| {
+        table::check::<f16>(&ctx, &Computed::on(&ctx)?, 17_000_001 / ctx.world_size(), &[Avg])
+    });
+    Machine::new().runs(&job.on(&[2])).succeeds();
+    Machine::new().runs(&job.on(&[2, 1])).succeeds();
+}
+
+#[test]
+fn a_mean_of_halves_keeps_its_range_and_a_nan_survives_min() {
+    let job = Job::of(|ctx| {
+        let memory = Computed::on(&ctx)?;
+        for value in [f16::from_f32(40_000.0), f16::MAX, f16::from_bits(1)] {
+            let mut data = memory.hold(vec![value; 100_000])?;
+            ctx.all_reduce(&mut data, Avg)?;
+            assert!(data.to_vec()?.iter().all(|&mean| mean == value));
+        }
+        let mut tensors = [memory.hold(vec![bf16::MAX; 100_000])?];
+        ctx.all_reduce(&mut tensors[0], Avg)?;
+        ctx.average(&mut tensors)?;
+        assert!(tensors[0].to_vec()?.iter().all(|&mean| mean == bf16::MAX));
+
+        let own = |i: usize| if i % 4 == ctx.rank() { f32::NAN } else { 0.0 };
+        let mut data = memory.hold((0..100_000).map(own).collect())?;
+        ctx.all_reduce(&mut data, Min)?;
+        assert!(data.to_vec()?.iter().all(|x| x.is_nan()));
+        Ok(())
+    });
+    Machine::new().runs(&job.on(&[4])).succeeds();
+    Machine::new().runs(&job.on(&[3, 1])).succeeds();
+}
+
+/// Any bits, in 300 tensors at every alignment, with gaps between them that must stay.
+fn compare_twins<T: Sample + bytemuck::Pod + Into<f64>>(ctx: &HeterParallelContext) -> Result<()> {
+    let mut rng = fastrand::Rng::with_seed(7);
+    let lens: Vec<_> =
+        (0..600).map(|i| rng.usize(..if i % 50 == 0 { 20_000 } else { 40 })).collect();
+    let mut host = vec![T::default(); lens.iter().sum()];
+    // Ranks 0 and 1 bring random bits and rank 2 zeros, so that the order of the sum is no matter.
+    if ctx.rank() < 2 {
+        fastrand::Rng::with_seed(ctx.rank() as u64).fill(bytemuck::cast_slice_mut(&mut host));
+    }
+    let mut device = DeviceSlice::from_host(&Computed::on(ctx)?.0, &host)?;
+    let cut = |&len| device.split_off(len).map(|rest| std::mem::replace(&mut device, rest));
+    let mut on_device = lens.iter().map(cut).collect::<Result<Vec<_>>>()?;
+    let mut rest = &mut host[..];
+    let mut on_host: Vec<_> = lens.iter().map(|&len| rest.split_off_mut(..len).unwrap()).collect();
+
+    ctx.average(&mut on_device.iter_mut().step_by(2).collect::<Vec<_>>())?;
+    ctx.average(&mut on_host.iter_mut().step_by(2).collect::<Vec<_>>())?;
+    ctx.all_reduce(&mut on_device[0], Avg)?;
+    ctx.all_reduce(&mut on_host[0], Avg)?;
+    for (device, host) in on_device.iter().zip(on_host) {
+        for (x, y) in device.to_vec()?.into_iter().zip(host).map(|(x, y)| (x.into(), (*y).into())) {
+            assert!(x.to_bits() == y.to_bits() || x.is_nan() && y.is_nan(), "{x} and {y}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn the_kernels_match_their_twins_on_the_host_bit_for_bit() {
+    let job = Job::of(|ctx| {
+        crate::for_each_type!(compare_twins(&ctx) f16, bf16, f32, f64);
+        Ok(())
+    });
+    Machine::new().runs(&job.on(&[3])).succeeds();
+}
+
+#[test]
+fn a_job_of_one_node_is_one_nccl_call_and_never_touches_the_host() {
+    let job =
+        Job::of(|ctx| ctx.all_reduce(&mut Computed::on(&ctx)?.hold(vec![1f32; 9_000_000])?, Sum));
+    if needs_stand_in() {
+        return;
+    }
+    for record in Machine::new().runs(&job.on(&[2]).with("STAND_IN_RECORD", 1)).succeeds() {
+        assert!(record.contains("ncclAllReduce:1") && !record.contains("ncclAllReduce:2"));
+        assert!(!record.contains("to_host"));
+    }
+}
+
+#[cfg(feature = "cudarc-019")]
+#[test]
+fn a_stream_of_cudarcs_converts() {
+    let job = Job::of(|ctx| {
+        let theirs = cudarc::driver::CudaContext::new(0).unwrap().new_stream().unwrap();
+        let mut data = DeviceSlice::try_from(theirs.clone_htod(&[ctx.rank() as i32; 3]).unwrap())?;
+        assert_eq!(data.stream().as_raw(), theirs.cu_stream().cast());
+        ctx.all_reduce(&mut data, Sum)?;
+        assert_eq!(data.to_vec()?, [1; 3]);
+        Ok(())
+    });
+    if on_real_gpu() {
+        Machine::new().runs(&job.on(&[1, 1])).succeeds();
+    } else {
+        crate::harness::skip("it needs a GPU");
+    }
+}
