@@ -30,6 +30,8 @@ pub enum ErrorKind {
     RankLost,
     /// Live ranks did not join, or did not enter a call, in time.
     Timeout,
+    /// A rank called `abort`, or its hook did.
+    Aborted,
     /// A rank's operating system, GPU driver or NCCL refused something that it needs.
     System,
 }

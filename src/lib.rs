@@ -20,14 +20,20 @@ mod control;
 mod device;
 mod element;
 mod error;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod topology;
+mod train;
 mod transport;
 
 pub use context::{
-    Buffer, BufferMut, Failed, HeterParallelContext, HostSlice, Options, Pending, Scope,
+    Buffer, BufferMut, Envelope, Failed, HeterParallelContext, HostSlice, Options, Pending, Scope,
+    Store,
 };
 pub use device::{Device, DeviceSlice, Stream};
 pub use element::{Element, ReduceOp, Reduction, Wire};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use topology::ParallelStrategy;
+pub use train::GradientBuckets;

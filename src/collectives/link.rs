@@ -25,6 +25,10 @@ pub(crate) enum Trouble {
     Local(String),
     /// Nothing has moved for too long.
     TimedOut,
+    /// This rank, or any, has not matched a message in time.
+    Unanswered(Option<Rank>),
+    /// The program has called it off, for this reason.
+    Aborted(String),
     /// The call has failed on another rank.
     Cancelled,
 }

@@ -15,10 +15,10 @@ pub(super) fn until(ready: impl Fn() -> bool) -> impl Future<Output = ()> {
 }
 
 /// Runs two futures at once, until both end or one fails.
-pub(crate) async fn both(
-    first: impl Future<Output = Result<(), Fault>>,
-    second: impl Future<Output = Result<(), Fault>>,
-) -> Result<(), Fault> {
+pub(crate) async fn both<E>(
+    first: impl Future<Output = Result<(), E>>,
+    second: impl Future<Output = Result<(), E>>,
+) -> Result<(), E> {
     let (mut first, mut second) = (pin!(first), pin!(second));
     let mut done = (false, false);
     poll_fn(|cx| {

@@ -17,6 +17,13 @@ impl Attachment {
         Self { chosen, local_rank, stream: Mutex::new(None) }
     }
 
+    /// For a derived context: the same GPU, and a stream of its own.
+    pub fn derive(&self) -> Self {
+        let stream = self.stream.lock().unwrap_or_else(PoisonError::into_inner);
+        let opened = stream.as_ref().map(|stream| stream.device().ordinal());
+        Self::new(opened.or(self.chosen), self.local_rank)
+    }
+
     /// The communication stream. `offered` is the GPU of whatever first needs it.
     pub fn stream(&self, offered: Option<&Device>) -> Result<Stream> {
         let mut stream = self.stream.lock().unwrap_or_else(PoisonError::into_inner);

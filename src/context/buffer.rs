@@ -3,14 +3,30 @@
 use crate::{
     device::{DeviceSlice, Region, Span},
     element::{Bytes, DType, Element},
+    error::Result,
 };
 
 /// Data that a call reads: a slice, a `Vec`, a boxed slice, an array, a [`DeviceSlice`], a
 /// [`HostSlice`](crate::HostSlice), or a reference to one. This trait is sealed.
-pub trait Buffer<T: Element>: Readable<T> {}
+pub trait Buffer<T: Element>: Readable<T> {
+    /// The number of elements.
+    fn element_count(&self) -> usize {
+        self.input().len()
+    }
+}
 
 /// Data that a call writes: any [`Buffer`] but a shared reference. This trait is sealed.
-pub trait BufferMut<T: Element>: Buffer<T> + Writable<T> {}
+pub trait BufferMut<T: Element>: Buffer<T> + Writable<T> {
+    /// Sets every element to zero. On a device, that is queued on the buffer's stream.
+    ///
+    /// # Errors
+    /// If the driver fails.
+    fn fill_zeros(&mut self) -> Result<()> {
+        let output = self.output();
+        output.host.0.fill(0);
+        output.device.map_or(Ok(()), Region::zero)
+    }
+}
 
 impl<T: Element, B: Readable<T> + ?Sized> Buffer<T> for B {}
 

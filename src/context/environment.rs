@@ -11,7 +11,7 @@ use std::{ffi::OsString, net::IpAddr, time::Duration};
 
 const DEFAULT_PORT: u16 = 29500;
 /// Longer timeouts, infinity included, are cut to this, which no clock overflows on.
-const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+pub(super) const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 /// The options and the variables, merged and checked.
 pub(super) struct Settings {

@@ -4,6 +4,21 @@ use crate::error::listed;
 use ipnet::IpNet;
 use std::net::{IpAddr, UdpSocket};
 
+/// This machine's addresses: loopback, the one that routes outwards, and then the others.
+pub(super) fn all() -> Vec<IpAddr> {
+    // Connecting a datagram socket sends nothing. The address is one kept for documentation.
+    let outward = UdpSocket::bind("0.0.0.0:0").and_then(|socket| {
+        socket.connect("192.0.2.1:9")?;
+        Ok(socket.local_addr()?.ip())
+    });
+    let mut interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+    interfaces.retain(|interface| !interface.is_loopback() && !interface.is_link_local());
+    let mut addresses: Vec<_> = interfaces.iter().map(if_addrs::Interface::ip).collect();
+    addresses.sort_by_key(|ip| (outward.as_ref().ok() != Some(ip), ip.is_ipv6()));
+    addresses.insert(0, [127, 0, 0, 1].into());
+    addresses
+}
+
 /// Fails with a description of what would have been understood.
 pub(super) fn find(text: &str) -> Result<IpAddr, String> {
     // All of 127.0.0.0/8 is local though no interface lists it, so the kernel is asked.

@@ -3,23 +3,31 @@
 mod attachment;
 mod buffer;
 mod collective_calls;
+mod courier;
+mod derived;
 mod engine;
 mod environment;
+mod faults;
 mod host_slice;
 mod interface;
 mod log;
+mod message_calls;
+mod messages;
 mod options;
 mod pending;
 mod queue;
 mod scope;
 mod started_calls;
+mod store;
 mod streams;
 
 pub use buffer::{Buffer, BufferMut};
 pub use host_slice::HostSlice;
+pub use message_calls::Envelope;
 pub use options::Options;
 pub use pending::{Failed, Pending};
 pub use scope::Scope;
+pub use store::Store;
 
 use crate::{
     control::{ContextId, Invitation, Job, Membership, Token, Venue},
@@ -27,10 +35,12 @@ use crate::{
     topology::{Layout, ParallelStrategy, Rank},
 };
 use attachment::Attachment;
+use courier::Courier;
+use derived::Lineage;
 use engine::{Engine, Fittings};
 use environment::Environment;
 use queue::Queue;
-use std::{fmt, sync::Arc};
+use std::{fmt, net::IpAddr, sync::Arc};
 
 /// This process's part in a job: the ranks that it reduces with, and the links to them.
 ///
@@ -50,8 +60,13 @@ pub struct HeterParallelContext {
     rank: Rank,
     /// By IP address alone.
     nodes: Layout,
+    /// Each rank's number in the context that this one came from.
+    parent_ranks: Vec<usize>,
+    lineage: Lineage,
     fittings: Fittings,
     queue: Queue,
+    courier: Courier,
+    membership: Arc<Membership>,
 }
 
 impl HeterParallelContext {
@@ -67,7 +82,7 @@ impl HeterParallelContext {
     /// As [`new`](Self::new), with options that override the variables.
     pub fn new_with(strategy: ParallelStrategy, options: Options) -> Result<Self> {
         let (rank, world_size) = (Rank(strategy.rank()), strategy.world_size());
-        Self::join(rank, world_size, Venue::Listed(strategy.endpoints), options)
+        Self::join(rank, world_size, Venue::Listed(strategy.endpoints), options, |_, _| Ok(()))
     }
 
     /// Joins the job that a launcher has described in `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and
@@ -82,10 +97,17 @@ impl HeterParallelContext {
     /// As [`from_env`](Self::from_env), with options that override the variables.
     pub fn from_env_with(options: Options) -> Result<Self> {
         let (rank, world_size, venue) = Environment::of_process().placement(options.port)?;
-        Self::join(rank, world_size, venue, options)
+        Self::join(rank, world_size, venue, options, |_, _| Ok(()))
     }
 
-    fn join(rank: Rank, world_size: usize, venue: Venue, options: Options) -> Result<Self> {
+    /// `listening` hears this rank's port, and its address if one was chosen.
+    fn join(
+        rank: Rank,
+        world_size: usize,
+        venue: Venue,
+        options: Options,
+        mut listening: impl FnMut(u16, Option<IpAddr>) -> Result<()>,
+    ) -> Result<Self> {
         let environment = Environment::of_process();
         let (device, settings) = (options.device, environment.settings(options)?);
         let invitation = Invitation {
@@ -98,22 +120,36 @@ impl HeterParallelContext {
             timeout: settings.timeout,
             peer_timeout: settings.peer_timeout,
         };
-        let job = Arc::new(Job::join(invitation, settings.log.clone())?);
-        let seats = job.seats().to_vec();
+        let job = Job::join(invitation, settings.log, |port| listening(port, settings.interface))?;
+        let local_rank =
+            Layout::by_key(job.seats().iter().map(|seat| seat.address.ip())).local_rank(rank);
         let members = (0..world_size).map(Rank).collect();
         let membership = Membership::open(job, ContextId::WORLD, members, settings.timeout)?;
+        let fittings = Fittings::new(Attachment::new(device, local_rank.0), settings.wire);
+        Self::assemble(
+            membership,
+            (0..world_size).collect(),
+            Lineage::new(ContextId::WORLD),
+            fittings,
+        )
+    }
+
+    /// Waits for the other members, of which this process must be one.
+    fn assemble(
+        membership: Arc<Membership>,
+        parent_ranks: Vec<usize>,
+        lineage: Lineage,
+        fittings: Fittings,
+    ) -> Result<Self> {
+        let (job, seats) = (&membership.job, membership.seats());
+        let rank =
+            Rank(membership.members().iter().take_while(|&&member| member != job.rank).count());
         let nodes = Layout::by_key(seats.iter().map(|seat| seat.address.ip()));
-        let attachment = Arc::new(Attachment::new(device, nodes.local_rank(rank).0));
-        let fittings = Fittings {
-            attachment,
-            tally: Arc::default(),
-            wire: settings.wire,
-            log: settings.log.clone(),
-        };
-        let engine = tracing::dispatcher::with_default(&settings.log, || {
-            Engine::start(membership, rank, &seats, &nodes, fittings.clone())
-        })?;
-        Ok(Self { rank, nodes, queue: Queue::new(engine, fittings.tally.clone()), fittings })
+        let engine =
+            job.log(|| Engine::start(membership.clone(), rank, &seats, &nodes, fittings.clone()))?;
+        let queue = Queue::new(engine, fittings.tally.clone(), membership.clone());
+        let courier = Courier::new(membership.clone(), rank, seats[rank.0].crowded)?;
+        Ok(Self { rank, nodes, parent_ranks, lineage, fittings, queue, courier, membership })
     }
 
     /// This process's place among the ranks, from 0.
@@ -134,6 +170,15 @@ impl HeterParallelContext {
     /// The number of nodes, which is the number of distinct IP addresses.
     pub fn node_count(&self) -> usize {
         self.nodes.node_count()
+    }
+}
+
+/// Waits for the calls that were started. In a panic it first aborts them.
+impl Drop for HeterParallelContext {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.membership.report_panic();
+        }
     }
 }
 

@@ -1,10 +1,13 @@
 //! The handle of a started call.
 
-use crate::error::{Error, Result};
+use crate::{
+    control::{HOOK_PERIOD, Membership},
+    error::{Error, Result},
+};
 use std::{
     fmt,
     pin::Pin,
-    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak},
     task::{Context, Poll, Waker},
     time::Duration,
 };
@@ -21,7 +24,7 @@ use std::{
 /// # Ok::<(), tierce::Error>(())
 /// ```
 #[must_use = "only the handle can tell whether the call failed"]
-pub struct Pending<B, T = B>(Arc<Slot<Result<T, Failed<B>>>>);
+pub struct Pending<B, T = B>(Arc<Slot<Result<T, Failed<B>>>>, Weak<Membership>);
 
 /// The error of a started call, with its buffers. `?` turns it into an [`Error`].
 #[derive(thiserror::Error)]
@@ -47,9 +50,11 @@ impl<R> Slot<R> {
 
 impl<B, T> Pending<B, T> {
     /// Also gives the function that completes it.
-    pub(super) fn new() -> (Self, impl FnOnce(Result<T, Failed<B>>)) {
+    pub(super) fn new(
+        membership: &Arc<Membership>,
+    ) -> (Self, impl FnOnce(Result<T, Failed<B>>) + use<B, T>) {
         let slot = Arc::new(Slot { state: Mutex::new((None, None)), filled: Condvar::new() });
-        let handle = Self(slot.clone());
+        let handle = Self(slot.clone(), Arc::downgrade(membership));
         let complete = move |outcome| {
             let (_, waker) = std::mem::replace(&mut *slot.state(), (Some(outcome), None));
             slot.filled.notify_all();
@@ -63,12 +68,13 @@ impl<B, T> Pending<B, T> {
     /// # Errors
     /// Those of the blocking form.
     pub fn wait(self) -> Result<T, Failed<B>> {
-        let mut state = self.0.state();
         loop {
-            if let Some(outcome) = state.0.take() {
+            if self.ends_within(HOOK_PERIOD)
+                && let Some(outcome) = self.0.state().0.take()
+            {
                 return outcome;
             }
-            state = self.0.filled.wait(state).unwrap_or_else(PoisonError::into_inner);
+            self.1.upgrade().into_iter().for_each(|membership| membership.consult_hook());
         }
     }
 

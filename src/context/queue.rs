@@ -1,14 +1,17 @@
 //! The progress thread, and the one order in which a context's collectives take effect.
 
 use super::engine::Engine;
-use crate::error::{Error, ErrorKind, Result};
+use crate::{
+    control::{HOOK_PERIOD, Membership, spawn_background},
+    error::{Error, ErrorKind, Result},
+};
 use std::{
     sync::{
         Arc, Condvar, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicUsize, Ordering},
         mpsc,
     },
-    thread::{self, JoinHandle},
+    thread::JoinHandle,
 };
 
 /// A started call. It hands its result over by itself, and also returns it.
@@ -47,12 +50,21 @@ impl Tally {
         }
     }
 
-    /// Waits until `count` covers every call started so far.
-    fn wait(&self, count: impl Fn(&Counts) -> u64) -> MutexGuard<'_, Counts> {
-        let counts = lock(&self.counts);
-        let started = counts.started;
-        let waited = self.changed.wait_while(counts, |counts| count(counts) < started);
-        waited.unwrap_or_else(PoisonError::into_inner)
+    /// Waits until `count` covers every call started so far. Gives the first failure among them.
+    fn wait(&self, membership: &Membership, count: impl Fn(&Counts) -> u64) -> Result<()> {
+        membership.job.check_origin()?;
+        let started = lock(&self.counts).started;
+        loop {
+            let waited = self
+                .changed
+                .wait_timeout_while(lock(&self.counts), HOOK_PERIOD, |c| count(c) < started);
+            let (counts, limit) = waited.unwrap_or_else(PoisonError::into_inner);
+            if !limit.timed_out() {
+                return counts.failure.clone().map_or(Ok(()), Err);
+            }
+            drop(counts);
+            membership.consult_hook();
+        }
     }
 
     fn run(&self, engine: &Mutex<Engine>, work: Work) {
@@ -72,26 +84,28 @@ impl Tally {
 pub(super) struct Queue {
     engine: Arc<Mutex<Engine>>,
     tally: Arc<Tally>,
+    membership: Arc<Membership>,
     thread: Mutex<Option<(mpsc::Sender<Work<'static>>, JoinHandle<()>)>>,
 }
 
 impl Queue {
-    pub fn new(engine: Engine, tally: Arc<Tally>) -> Self {
-        Self { engine: Arc::new(Mutex::new(engine)), tally, thread: Mutex::new(None) }
+    pub fn new(engine: Engine, tally: Arc<Tally>, membership: Arc<Membership>) -> Self {
+        Self { engine: Arc::new(Mutex::new(engine)), tally, membership, thread: Mutex::new(None) }
     }
 
     /// For a blocking call, which runs on its caller's thread, after those already started.
     #[inline]
     pub fn engine(&self) -> MutexGuard<'_, Engine> {
         if self.tally.unfinished.load(Ordering::Relaxed) > 0 {
-            drop(self.tally.wait(|counts| counts.finished));
+            // The engine has any failure too.
+            let _ = self.tally.wait(&self.membership, |counts| counts.finished);
         }
         lock(&self.engine)
     }
 
     /// Waits until every started call has queued its last stage. Fails if one of them has failed.
     pub fn wait_launched(&self) -> Result<()> {
-        self.tally.wait(|counts| counts.launched).failure.clone().map_or(Ok(()), Err)
+        self.tally.wait(&self.membership, |counts| counts.launched)
     }
 
     pub fn start(&self, work: Work<'static>) {
@@ -102,10 +116,10 @@ impl Queue {
             let (engine, tally, (sender, inbox)) =
                 (self.engine.clone(), self.tally.clone(), mpsc::channel());
             let serve = move || inbox.into_iter().for_each(|work| tally.run(&engine, work));
-            let spawned = thread::Builder::new().name("tierce-progress".into()).spawn(serve);
+            let spawned = spawn_background("tierce-progress", serve);
             *thread = spawned.ok().map(|handle| (sender, handle));
         }
-        match &*thread {
+        match thread.as_ref().filter(|_| self.membership.job.origin.is_here()) {
             Some((sender, _)) => drop(sender.send(work)),
             // With no thread to be had, the call is still right, only not in the background.
             None => self.tally.run(&self.engine, work),
@@ -116,9 +130,13 @@ impl Queue {
 /// Waits for the calls that were started.
 impl Drop for Queue {
     fn drop(&mut self) {
-        if let Some((sender, thread)) = lock(&self.thread).take() {
-            drop(sender);
-            let _ = thread.join();
+        match lock(&self.thread).take() {
+            Some((sender, thread)) if self.membership.job.origin.is_here() => {
+                let _ = self.tally.wait(&self.membership, |counts| counts.finished);
+                drop(sender);
+                let _ = thread.join();
+            }
+            inherited => std::mem::forget(inherited),
         }
     }
 }

@@ -1,7 +1,8 @@
 //! Started calls on borrowed buffers.
 #![allow(unsafe_code)]
 
-use super::{HeterParallelContext, queue::Work};
+use super::{HeterParallelContext, courier::Errand, queue::Work};
+use crate::control::{HOOK_PERIOD, Membership};
 use std::{fmt, marker::PhantomData, sync::mpsc};
 
 /// Starts calls on buffers that are borrowed for `'env`. See [`HeterParallelContext::scope`].
@@ -13,11 +14,16 @@ pub struct Scope<'env> {
 }
 
 /// Waits for every sender to be dropped, also while a panic unwinds.
-struct End(mpsc::Receiver<()>);
+struct End<'a>(mpsc::Receiver<()>, &'a Membership);
 
-impl Drop for End {
+impl Drop for End<'_> {
     fn drop(&mut self) {
-        let _ = self.0.recv();
+        if std::thread::panicking() {
+            self.1.report_panic();
+        }
+        while self.0.recv_timeout(HOOK_PERIOD) == Err(mpsc::RecvTimeoutError::Timeout) {
+            self.1.consult_hook();
+        }
     }
 }
 
@@ -36,13 +42,29 @@ impl HeterParallelContext {
     /// ```
     pub fn scope<'env, R>(&'env self, body: impl FnOnce(&Scope<'env>) -> R) -> R {
         let (alive, end) = mpsc::channel();
-        let _end = End(end);
+        let _end = End(end, &self.membership);
         let scope = Scope { context: self, alive, invariant: PhantomData };
         body(&scope)
     }
 }
 
 impl<'env> Scope<'env> {
+    pub(super) fn context(&self) -> &HeterParallelContext {
+        self.context
+    }
+
+    pub(super) fn dispatch(&self, errand: Errand<'env>) {
+        // SAFETY: as in `enqueue`.
+        let errand: Errand<'static> = unsafe { std::mem::transmute(errand) };
+        let held = (errand, self.alive.clone());
+        self.context.dispatch(Box::new(move || {
+            Box::pin(async move {
+                let held = held;
+                held.0().await;
+            })
+        }));
+    }
+
     pub(super) fn enqueue(&self, work: Work<'env>) {
         // SAFETY: `scope` does not return, so `'env` does not end, while the sender below lives,
         // and that is dropped only after the work has been.

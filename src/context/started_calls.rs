@@ -3,6 +3,7 @@
 use super::{
     Buffer, BufferMut, Failed, HeterParallelContext, Pending, Scope,
     buffer::{Input, Output},
+    courier::Errand,
     engine::Engine,
     queue::Work,
 };
@@ -13,12 +14,13 @@ use crate::{
 
 /// Wraps a call for the progress thread. `each` visits the buffers, whose streams are marked now.
 fn package<'a, B: Send + 'a>(
+    context: &HeterParallelContext,
     mut buffers: B,
     each: impl Fn(&B, fn(Input)) + Send + 'a,
     call: impl FnOnce(&mut Engine, &mut B) -> Result<()> + Send + 'a,
 ) -> (Pending<B>, Work<'a>) {
     each(&buffers, |buffer| buffer.mark());
-    let (pending, complete) = Pending::new();
+    let (pending, complete) = Pending::new(&context.membership);
     let work = move |engine: &mut Engine| {
         let outcome = call(engine, &mut buffers);
         each(&buffers, |buffer| buffer.unmark());
@@ -31,9 +33,18 @@ fn package<'a, B: Send + 'a>(
     (pending, Box::new(work))
 }
 
+/// The same means as a scope has, so that one macro serves both.
 impl HeterParallelContext {
+    pub(super) fn context(&self) -> &Self {
+        self
+    }
+
     pub(super) fn enqueue(&self, work: Work<'static>) {
         self.queue.start(work);
+    }
+
+    pub(super) fn dispatch(&self, errand: Errand<'static>) {
+        self.courier.start(errand);
     }
 }
 
@@ -45,7 +56,7 @@ macro_rules! started_calls {
             each: impl Fn(&B, fn(Input)) + Send + $life,
             call: impl FnOnce(&mut Engine, &mut B) -> Result<()> + Send + $life,
         ) -> Pending<B> {
-            let (pending, work) = package(buffers, each, call);
+            let (pending, work) = package(self.context(), buffers, each, call);
             self.enqueue(work);
             pending
         }

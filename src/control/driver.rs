@@ -1,63 +1,52 @@
 //! Runs the protocol over real sockets and a real clock, and connects the contexts' links.
 
 use super::{
-    handshake::{Failure, Token},
-    job::Shared,
-    message::{Applicant, Cause, ContextId, Fact, Hello, Purpose, Refusal, Reply, Status, Verdict},
+    connection::Connection,
+    diagnosis::absentees,
+    dialling::{Dialled, dial, has_exited},
+    handshake::Token,
+    job::{Role, Shared},
+    message::{Applicant, Cause, ContextId, Hello, Purpose, Refusal, Reply, Status, Verdict},
     protocol::{Calls, Input, Output, Protocol, TICK},
     rendezvous::Formed,
-    socket::{Socket, encode, unix_address},
+    socket::{Socket, encode},
     watch::Watch,
 };
-use crate::{error::Error, topology::Rank};
-use serde::{Serialize, de::DeserializeOwned};
-use std::{collections::HashMap, io, sync::Arc, time::Duration};
+use crate::{error::Error, topology::Rank, transport::Direction};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::{
+        Arc,
+        atomic::Ordering::{Relaxed, Release},
+        mpsc::Sender,
+    },
+    time::Duration,
+};
 use tokio::{
     sync::mpsc,
-    task::JoinHandle,
-    time::{MissedTickBehavior, sleep, timeout},
+    time::{MissedTickBehavior, sleep},
 };
+
+/// Between tests of the way to a rank that keeps a call waiting.
+const PING_PERIOD: Duration = Duration::from_millis(500);
 
 /// From this rank's contexts.
 pub(super) enum Command {
     Open(Arc<Watch>),
     Close(ContextId),
-    Connect(ContextId, Rank),
+    /// Closes every context, and then drops the sender.
+    Leave(Sender<()>),
+    Connect(Purpose, Rank),
     Propose(Verdict),
-    Stop,
+    /// Logs who is missing from this call, which has waited so long.
+    Inquire(ContextId, u64, Duration),
+    FindExited(Vec<Rank>, Sender<Rank>),
 }
 
 /// From the driver's own tasks.
 enum Event {
     Input(Input),
-    Dialled(Purpose, Rank, Result<Socket, Failure>),
-}
-
-/// A control connection. Writes never wait: what does not fit goes at a later tick.
-#[derive(Default)]
-struct Connection {
-    open: Option<(Arc<Socket>, JoinHandle<()>)>,
-    unsent: Vec<u8>,
-}
-
-impl Connection {
-    fn send(&mut self, message: &impl Serialize) {
-        encode(message, &mut self.unsent);
-        self.flush();
-    }
-
-    /// A broken connection is left for its reader to report, after what the peer had sent.
-    fn flush(&mut self) {
-        if let Some((socket, _)) = self.open.as_ref().filter(|_| !self.unsent.is_empty()) {
-            self.unsent.drain(..socket.write_now(&self.unsent).unwrap_or(0));
-        }
-    }
-}
-
-impl Drop for Connection {
-    fn drop(&mut self) {
-        self.open.iter().for_each(|(_, reader)| reader.abort());
-    }
+    Dialled(Purpose, Rank, Dialled),
 }
 
 impl Calls for HashMap<ContextId, Arc<Watch>> {
@@ -66,7 +55,7 @@ impl Calls for HashMap<ContextId, Arc<Watch>> {
     }
 
     fn has_slept(&self, context: ContextId) -> bool {
-        self.get(&context).is_some_and(|watch| watch.has_slept())
+        self.get(&context).is_some_and(|watch| watch.slept.swap(false, Relaxed))
     }
 }
 
@@ -79,10 +68,11 @@ struct Driver {
     watches: HashMap<ContextId, Arc<Watch>>,
     hub: (Rank, Connection),
     followers: HashMap<Rank, Connection>,
+    pinged: HashSet<Rank>,
     events: mpsc::Sender<Event>,
 }
 
-/// Serves the job until told to stop.
+/// Serves the job until `commands` closes.
 pub(super) async fn drive(
     Formed { me, processes, mut arrivals, early, .. }: Formed,
     shared: Arc<Shared>,
@@ -93,8 +83,18 @@ pub(super) async fn drive(
     let watches = HashMap::new();
     let protocol = Protocol::new(me.rank, me.world_size, shared.roster.peer_timeout, &watches);
     let (hub, followers) = ((Rank(0), Connection::default()), HashMap::new());
-    let mut driver =
-        Driver { shared, token, me, processes, protocol, watches, hub, followers, events: sender };
+    let mut driver = Driver {
+        shared,
+        token,
+        me,
+        processes,
+        protocol,
+        watches,
+        hub,
+        followers,
+        pinged: HashSet::new(),
+        events: sender,
+    };
     let mut clock = tokio::time::interval_at(tokio::time::Instant::now() + TICK, TICK);
     clock.set_missed_tick_behavior(MissedTickBehavior::Skip);
     driver.carry_out();
@@ -102,7 +102,7 @@ pub(super) async fn drive(
     loop {
         tokio::select! {
             command = commands.recv() => match command {
-                Some(Command::Stop) | None => return,
+                None => return,
                 Some(command) => driver.obey(command),
             },
             Some(event) = events.recv() => match event {
@@ -110,10 +110,7 @@ pub(super) async fn drive(
                 Event::Dialled(purpose, peer, result) => driver.dialled(purpose, peer, result),
             },
             Some((socket, hello)) = arrivals.recv() => driver.greet(socket, hello),
-            _ = clock.tick() => {
-                driver.followers.values_mut().chain([&mut driver.hub.1]).for_each(Connection::flush);
-                driver.handle(Input::Tick);
-            }
+            _ = clock.tick() => driver.tick(),
         }
     }
 }
@@ -122,6 +119,30 @@ impl Driver {
     fn handle(&mut self, input: Input) {
         self.protocol.handle(input, &self.watches);
         self.carry_out();
+    }
+
+    fn tick(&mut self) {
+        self.followers.values_mut().chain([&mut self.hub.1]).for_each(Connection::flush);
+        let suspects: Vec<_> = self
+            .watches
+            .values()
+            .flat_map(|watch| watch.state().suspects.drain(..).collect::<Vec<_>>())
+            .collect();
+        for peer in suspects {
+            let seats = &self.shared.roster.seats;
+            if seats[peer.0].address.ip() != seats[self.me.rank.0].address.ip()
+                && self.pinged.insert(peer)
+            {
+                self.dial(Purpose::Ping, peer);
+            }
+        }
+        self.handle(Input::Tick);
+    }
+
+    fn watch(&self, context: ContextId, tell: impl FnOnce(&Watch)) {
+        if let Some(watch) = self.watches.get(&context) {
+            tell(watch);
+        }
     }
 
     fn carry_out(&mut self) {
@@ -139,16 +160,23 @@ impl Driver {
                 }
                 Output::Dismiss(rank) => drop(self.followers.remove(&rank)),
                 Output::Probe(rank) => self.probe(rank),
-                Output::Learn(Fact::Failed(verdict)) => {
-                    self.watches
-                        .get(&verdict.context)
-                        .into_iter()
-                        .for_each(|watch| watch.fail(&verdict));
+                Output::Failed(verdict) => {
+                    self.watch(verdict.context, |watch| watch.fail(&verdict))
                 }
-                Output::Learn(Fact::Gone(rank, _)) => {
+                Output::Departed { context, rank, from_call, loss } => {
+                    self.watch(context, |watch| watch.depart(rank, from_call, loss));
+                }
+                Output::Gone(rank) => {
                     self.shared.mark_gone(rank);
                     self.watches.values().for_each(|watch| watch.notify());
                 }
+                Output::Roll(roll) => self.watch(roll.context, |watch| {
+                    let call = watch.status().slept_in.filter(|call| call.number == roll.from_call);
+                    if let (Some(call), Cause::Stalled { present, waited }) = (call, &roll.cause) {
+                        let (_, who) = absentees(present, &watch.members, &self.shared.roster);
+                        tracing::warn!("{} has waited {waited:.0?}: {who}", call.title());
+                    }
+                }),
             }
         }
     }
@@ -158,7 +186,7 @@ impl Driver {
             Command::Open(watch) => {
                 self.watches.insert(watch.context, watch.clone());
                 // A link may have come between the context's first look for it and now.
-                watch.notify();
+                Self::announce(&watch);
                 self.handle(Input::Open(watch.context, watch.members.clone()));
             }
             Command::Close(context) => {
@@ -166,15 +194,31 @@ impl Driver {
                 self.watches.remove(&context);
                 self.shared.links().retain(|link, _| link.0 != context);
             }
-            Command::Connect(context, peer) => self.dial(Purpose::Link(context), peer),
+            Command::Leave(_done) => {
+                let open: Vec<_> = self.watches.keys().copied().collect();
+                open.into_iter().for_each(|context| self.handle(Input::Close(context)));
+            }
+            Command::Connect(purpose, peer) => self.dial(purpose, peer),
             Command::Propose(verdict) => self.handle(Input::Propose(verdict)),
-            Command::Stop => {}
+            Command::Inquire(context, from_call, waited) => {
+                let cause = Cause::Stalled { present: vec![self.me.rank], waited };
+                self.handle(Input::Inquire(Verdict { context, from_call, cause }));
+            }
+            Command::FindExited(ranks, answer) => {
+                for rank in ranks {
+                    let (address, answer) =
+                        (self.shared.roster.seats[rank.0].address, answer.clone());
+                    tokio::spawn(
+                        async move { has_exited(address).await.then(|| answer.send(rank)) },
+                    );
+                }
+            }
         }
     }
 
     /// A new socket has room for a reply, so it is written without waiting.
     fn greet(&mut self, socket: Socket, hello: Hello) {
-        let mut reply = Connection::default();
+        let mut reply = Vec::new();
         let member = match hello {
             Hello::Member { job, rank, purpose } => {
                 let known = job == self.shared.roster.job && rank.0 < self.me.world_size;
@@ -182,21 +226,24 @@ impl Driver {
             }
             Hello::Join(applicant) => Err(self.turn_away(&applicant)),
         };
-        encode(member.as_ref().err().unwrap_or(&Reply::Welcome), &mut reply.unsent);
-        let _ = socket.write_now(&reply.unsent);
+        encode(member.as_ref().err().unwrap_or(&Reply::Welcome), &mut reply);
+        let _ = socket.write_now(&reply);
         match member {
-            Ok((rank, Purpose::Link(context))) => self.deliver(context, rank, socket),
+            Ok((rank, Purpose::Link(context))) => self.deliver(context, rank, Role::Frames, socket),
+            Ok((rank, Purpose::Mail(context))) => {
+                self.deliver(context, rank, Role::Mail(Direction::Incoming), socket)
+            }
             Ok((rank, Purpose::Follow)) => {
-                let open = self.read(
-                    socket,
-                    move |report| Input::Report(rank, report),
-                    Input::FollowerClosed(rank),
-                );
-                self.followers
-                    .insert(rank, Connection { open: Some(open), unsent: Vec::with_capacity(256) });
+                let input = move |report: Option<_>| {
+                    report.map_or(Input::FollowerClosed(rank), |r| Input::Report(rank, r))
+                };
+                let mut follower = Connection::default();
+                follower
+                    .open(socket, self.events.clone(), move |report| Event::Input(input(report)));
+                self.followers.insert(rank, follower);
                 self.handle(Input::Followed(rank));
             }
-            Err(_) => {}
+            Ok((_, Purpose::Ping)) | Err(_) => {}
         }
     }
 
@@ -220,94 +267,74 @@ impl Driver {
         Reply::Refused(Refusal::Stranger(reason))
     }
 
-    fn deliver(&self, context: ContextId, peer: Rank, socket: Socket) {
-        self.shared.links().insert((context, peer), socket.into_fd());
-        self.watches.get(&context).into_iter().for_each(|watch| watch.notify());
+    /// A context may not be open yet. A link to one that has closed is dropped, which tells its peer.
+    fn deliver(&self, context: ContextId, peer: Rank, role: Role, socket: Socket) {
+        if !self.protocol.has_left(context) {
+            self.shared.links().insert((context, peer, role), socket.into_descriptor());
+        }
+        self.watch(context, Self::announce);
     }
 
-    fn read<M: DeserializeOwned + Send + 'static>(
-        &self,
-        socket: Socket,
-        input: impl Fn(M) -> Input + Send + 'static,
-        closed: Input,
-    ) -> (Arc<Socket>, JoinHandle<()>) {
-        let (socket, events) = (Arc::new(socket), self.events.clone());
-        let reader = socket.clone();
-        let task = tokio::spawn(async move {
-            let mut buffer = Vec::with_capacity(256);
-            while let Ok(message) = reader.receive(&mut buffer).await {
-                let _ = events.send(Event::Input(input(message))).await;
-            }
-            let _ = events.send(Event::Input(closed)).await;
-        });
-        (socket, task)
+    fn announce(watch: &Watch) {
+        watch.has_mail.store(true, Release);
+        watch.notify();
     }
 
-    /// Every rank listens before it joins, so a refusal is final. Other failures are tried again.
     fn dial(&self, purpose: Purpose, peer: Rank) {
-        let (roster, token, events) =
-            (&self.shared.roster, self.token.clone(), self.events.clone());
-        let (seat, own) = (roster.seats[peer.0].clone(), &roster.seats[self.me.rank.0]);
-        let local = matches!(purpose, Purpose::Link(_)) && seat.memory_key() == own.memory_key();
-        let hello = Hello::Member { job: roster.job, rank: self.me.rank, purpose };
-        // Longer than a silent rank takes to be noticed, which is the better diagnosis.
-        let patience = roster.peer_timeout + Duration::from_millis(1500);
+        let (shared, token, events, me) =
+            (self.shared.clone(), self.token.clone(), self.events.clone(), self.me.rank);
         tokio::spawn(async move {
-            let mut problem = io::Error::from(io::ErrorKind::TimedOut);
-            let attempts = async {
-                let address =
-                    if local { unix_address(seat.unix_name)? } else { seat.address.into() };
-                loop {
-                    match token.ask(&address, &hello).await {
-                        Ok((socket, Reply::Welcome)) => return Ok(socket),
-                        Ok(_) => return Err(io::Error::other("another job holds its port").into()),
-                        Err(Failure::Io(cause))
-                            if cause.kind() != io::ErrorKind::ConnectionRefused =>
-                        {
-                            problem = cause
-                        }
-                        Err(failure) => return Err(failure),
-                    }
-                    sleep(Duration::from_millis(10)).await;
-                }
-            };
-            let result = timeout(patience, attempts).await.unwrap_or_else(|_| Err(problem.into()));
-            let _ = events.send(Event::Dialled(purpose, peer, result)).await;
+            let outcome = dial(&token, &shared.roster, me, peer, purpose).await;
+            if matches!(
+                (purpose, &outcome),
+                (Purpose::Ping, Dialled::Connected(_) | Dialled::Refused(_))
+            ) {
+                sleep(PING_PERIOD).await;
+            }
+            let _ = events.send(Event::Dialled(purpose, peer, outcome)).await;
         });
     }
 
-    fn dialled(&mut self, purpose: Purpose, peer: Rank, result: Result<Socket, Failure>) {
-        match (purpose, result) {
-            (Purpose::Follow, Ok(socket)) if peer == self.hub.0 => {
-                self.hub.1.open = Some(self.read(
-                    socket,
-                    move |order| Input::Order(peer, order),
-                    Input::HubClosed(peer),
-                ));
-                self.hub.1.unsent.reserve(256);
-                self.hub.1.flush();
-            }
-            (Purpose::Follow, _) => self.handle(Input::HubClosed(peer)),
-            (Purpose::Link(context), Ok(socket)) => self.deliver(context, peer, socket),
-            (Purpose::Link(context), Err(failure)) => {
-                let cause = Cause::Unreachable {
-                    rank: peer,
-                    from: self.me.rank,
-                    reason: failure.to_string(),
+    fn dialled(&mut self, purpose: Purpose, peer: Rank, outcome: Dialled) {
+        match (purpose, outcome) {
+            (Purpose::Follow, Dialled::Connected(socket)) if peer == self.hub.0 => {
+                let input = move |order: Option<_>| {
+                    order.map_or(Input::HubClosed(peer), |o| Input::Order(peer, o))
                 };
-                let from_call = self.watches.status(context).entered.saturating_sub(1);
-                self.handle(Input::Propose(Verdict { context, from_call, cause }));
+                self.hub
+                    .1
+                    .open(socket, self.events.clone(), move |order| Event::Input(input(order)));
+            }
+            (Purpose::Follow, Dialled::Refused(_)) => self.handle(Input::HubClosed(peer)),
+            // The protocol counts a hub's silence by itself.
+            (Purpose::Follow, _) => {}
+            (_, Dialled::Silent) => self.handle(Input::Accuse(peer)),
+            (Purpose::Ping, _) => drop(self.pinged.remove(&peer)),
+            (Purpose::Link(context), Dialled::Connected(socket)) => {
+                self.deliver(context, peer, Role::Frames, socket)
+            }
+            (Purpose::Mail(context), Dialled::Connected(socket)) => {
+                self.deliver(context, peer, Role::Mail(Direction::Outgoing), socket);
+            }
+            (Purpose::Link(context) | Purpose::Mail(context), Dialled::Refused(reason)) => {
+                let cause = Cause::Unreachable { rank: peer, from: self.me.rank, reason };
+                let from_call =
+                    self.watches.get(&context).map(|watch| watch.finished.load(Relaxed));
+                from_call.into_iter().for_each(|from_call| {
+                    self.handle(Input::Propose(Verdict {
+                        context,
+                        from_call,
+                        cause: cause.clone(),
+                    }));
+                });
             }
         }
     }
 
     fn probe(&self, rank: Rank) {
-        let (address, events) =
-            (self.shared.roster.seats[rank.0].address.into(), self.events.clone());
+        let (address, events) = (self.shared.roster.seats[rank.0].address, self.events.clone());
         tokio::spawn(async move {
-            let answer = timeout(Duration::from_secs(1), Socket::connect(&address)).await;
-            if matches!(answer, Ok(Err(cause)) if cause.kind() == io::ErrorKind::ConnectionRefused)
-            {
+            if has_exited(address).await {
                 let _ = events.send(Event::Input(Input::FollowerClosed(rank))).await;
             }
         });

@@ -9,7 +9,7 @@ use socket2::{Domain, Type};
 use std::net::{Ipv4Addr, SocketAddr};
 
 /// Two ranks in this process.
-fn running_job(token: &Token) -> [Job; 2] {
+fn running_job(token: &Token) -> [Arc<Job>; 2] {
     // While this is bound the kernel lends the port to nobody, yet rank 0 can listen on it.
     let reservation = socket2::Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
     reservation.set_reuse_address(true).unwrap();
@@ -26,7 +26,7 @@ fn running_job(token: &Token) -> [Job; 2] {
             timeout: Duration::from_secs(60),
             peer_timeout: Duration::from_secs(60),
         };
-        std::thread::spawn(|| Job::join(invitation, tracing::Dispatch::none()).unwrap())
+        std::thread::spawn(|| Job::join(invitation, tracing::Dispatch::none(), |_| Ok(())).unwrap())
     };
     [0, 1].map(join).map(|thread| thread.join().unwrap())
 }

@@ -110,7 +110,7 @@ impl Token {
         Ok((socket, reply))
     }
 
-    async fn answer(&self, socket: &Socket) -> Result<(), Failure> {
+    pub(super) async fn answer(&self, socket: &Socket) -> Result<(), Failure> {
         if socket.is_another_users() {
             return Err(Failure::User);
         }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use std::{os::unix::fs::MetadataExt, sync::LazyLock};
 
-pub(super) fn random() -> u64 {
+pub(crate) fn random() -> u64 {
     // Linux gives randomness unless a sandbox forbids it, and then nothing here could be trusted.
     getrandom::u64().expect("the system gives random numbers")
 }

@@ -9,6 +9,7 @@ use crate::{
     topology::{Endpoint, Rank},
 };
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 use std::{net::SocketAddr, time::Duration};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -17,6 +18,13 @@ pub(crate) struct ContextId(pub u64);
 impl ContextId {
     /// The context of all the job's ranks.
     pub(crate) const WORLD: Self = Self(0);
+
+    /// A name that every rank works out alike, from this one and some numbers.
+    pub(crate) fn derive(self, numbers: impl IntoIterator<Item = usize>) -> Self {
+        let mut hash = Sha256::new_with_prefix(self.0.to_le_bytes());
+        numbers.into_iter().for_each(|number| hash.update(number.to_le_bytes()));
+        Self(bytemuck::pod_read_unaligned(&hash.finalize()[..8]))
+    }
 }
 
 /// What a connection is for: its first message, once it has proved the token.
@@ -32,6 +40,10 @@ pub(super) enum Purpose {
     Follow,
     /// Carries the frames of a context.
     Link(ContextId),
+    /// Carries the caller's messages in a context.
+    Mail(ContextId),
+    /// Only tests the way.
+    Ping,
 }
 
 /// The answer to a [`Hello`].
@@ -110,17 +122,23 @@ impl Seat {
 /// From a rank to the hub.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Report {
+    /// The first one also ends what a follower repeats to a new hub.
     Beat,
     Status(ContextId, Status),
     /// Something settled, which a new hub may not have heard.
     Fact(Fact),
     Propose(Verdict),
+    /// Asks who has entered a stalled call, and fails nothing.
+    Inquire(Verdict),
 }
 
 /// From the hub to a rank.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Order {
+    /// The first one also ends what a hub tells a new follower.
     Beat,
+    /// The answer to an inquiry.
+    Roll(Verdict),
     Fact(Fact),
     /// Asks the context's members for their status.
     Ask(ContextId),
@@ -138,14 +156,28 @@ pub(super) struct Status {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Fact {
     Gone(Rank, Loss),
+    /// The rank has dropped a context of so many members, having entered so many calls.
+    Left {
+        context: ContextId,
+        rank: Rank,
+        members: usize,
+        entered: u64,
+    },
     Failed(Verdict),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Loss {
-    /// It exited, perhaps after its last call.
+    /// It dropped the context, or exited, and said so.
+    Left,
+    /// It has exited, and nobody was there to hear whether it said so.
     Closed,
+    /// It ended without a word.
+    Died,
+    Panicked,
     Silent,
+    /// It is alive for all that is known, but this other rank cannot reach it.
+    CutOff(Rank),
 }
 
 /// A context's calls fail from one on. Those before it can still end well.
@@ -167,6 +199,16 @@ pub(super) enum Cause {
     Broken {
         rank: Rank,
         reason: String,
+    },
+    Aborted {
+        rank: Rank,
+        reason: String,
+    },
+    /// A message of `rank` waited in vain for one other rank, or for any.
+    Unanswered {
+        rank: Rank,
+        by: Option<Rank>,
+        waited: Duration,
     },
     Mismatch(Vec<(Rank, Signature)>),
     /// The text follows the rank's name.

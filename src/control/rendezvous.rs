@@ -48,6 +48,8 @@ pub(crate) enum Venue {
     Listed(Vec<Endpoint>),
     /// Only rank 0's is.
     Master(Host, u16),
+    /// Rank 0 listens where it can, and has told the others its port and its addresses, best first.
+    Published(Vec<IpAddr>, u16),
 }
 
 pub(super) type Arrivals = mpsc::Receiver<(Socket, Hello)>;
@@ -72,11 +74,12 @@ struct Guest {
 }
 
 impl Invitation {
-    pub(super) async fn join(&self) -> Result<Formed> {
+    pub(super) async fn join(&self, listening: impl FnOnce(u16)) -> Result<Formed> {
         let deadline = Instant::now() + self.timeout;
         let (sender, mut arrivals) = mpsc::channel(64);
         let (listener, address, provisional) = self.listen()?;
         tokio::spawn(self.token.clone().admit(listener, sender.clone()));
+        listening(address.port());
         let unix_name = random();
         let unix = unix_address(unix_name).and_then(|address| Socket::listen(&address));
         let machine = Machine::here(unix.is_ok() && can_share_memory());
@@ -117,9 +120,10 @@ impl Invitation {
                     if own.hides_its_address() { self.interface } else { Some(own.address.ip()) };
                 (known, own.address.ip(), own.address.port(), own.hides_its_address())
             }
-            Venue::Master(_, _) if self.rank.0 != 0 => {
+            Venue::Master(..) | Venue::Published(..) if self.rank.0 != 0 => {
                 (self.interface, Ipv4Addr::UNSPECIFIED.into(), 0, false)
             }
+            Venue::Published(..) => (self.interface, Ipv4Addr::UNSPECIFIED.into(), 0, false),
             Venue::Master(host, port) => {
                 let private = self
                     .interface
@@ -241,14 +245,15 @@ impl Invitation {
     /// Calls rank 0 until it answers, since it may start last.
     async fn apply(&self, me: &Applicant, deadline: Instant) -> Result<Roster> {
         let (host, port) = match &self.venue {
-            Venue::Listed(list) => (&list[0].host, list[0].address.port()),
-            Venue::Master(host, port) => (host, *port),
+            Venue::Listed(list) => (list[0].host.clone(), list[0].address.port()),
+            Venue::Master(host, port) => (host.clone(), *port),
+            Venue::Published(addresses, port) => (self.choose(addresses, *port).await, *port),
         };
         let mut problem = String::from("it did not answer");
         let (mut pause, mut warning) =
             (Duration::from_millis(2), Instant::now() + Duration::from_secs(10));
         while Instant::now() < deadline {
-            match timeout_at(deadline + GRACE, self.apply_once(me, host, port, deadline)).await {
+            match timeout_at(deadline + GRACE, self.apply_once(me, &host, port, deadline)).await {
                 Ok(Ok(Reply::Roster(roster))) if roster.seats.len() == self.world_size => {
                     return Ok(roster);
                 }
@@ -279,6 +284,23 @@ impl Invitation {
             "timed out after {waited:.1?} (TIERCE_TIMEOUT): missing rank 0 ({host}:{port}): {problem}"
         );
         Err(Refusal::Missing(vec![Rank(0)], text).into())
+    }
+
+    /// The first address that answers with the token. On another machine, a `docker0` does not.
+    async fn choose(&self, addresses: &[IpAddr], port: u16) -> Host {
+        for patience in [1, 10].map(Duration::from_secs) {
+            for &ip in addresses {
+                let answer = timeout_at(
+                    Instant::now() + patience,
+                    self.token.call(&SocketAddr::new(ip, port).into()),
+                )
+                .await;
+                if answer.is_ok_and(|socket| socket.is_ok()) {
+                    return ip.into();
+                }
+            }
+        }
+        addresses.last().map_or_else(Host::localhost, |&ip| ip.into())
     }
 
     async fn apply_once(

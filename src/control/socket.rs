@@ -1,12 +1,12 @@
 //! Stream sockets on tokio, TCP and Unix alike, and the messages that travel on them.
 
+use crate::transport::Descriptor;
 use rustix::{io::Errno, net::SendFlags};
 use serde::{Serialize, de::DeserializeOwned};
 use socket2::{Domain, SockAddr, Type};
 use std::{
     io::{self, Read},
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
-    os::fd::OwnedFd,
 };
 use tokio::io::{Interest, unix::AsyncFd};
 
@@ -14,7 +14,7 @@ use tokio::io::{Interest, unix::AsyncFd};
 const MAX_MESSAGE_BYTES: usize = 8 << 20;
 const BACKLOG: i32 = 4096;
 
-pub(super) struct Socket(AsyncFd<socket2::Socket>);
+pub(super) struct Socket(AsyncFd<Descriptor>);
 
 /// A name in the abstract namespace, which goes away with its socket.
 pub(super) fn unix_address(name: u64) -> io::Result<SockAddr> {
@@ -25,8 +25,10 @@ fn canonical(address: SockAddr) -> Option<SocketAddr> {
     address.as_socket().map(|address| SocketAddr::new(address.ip().to_canonical(), address.port()))
 }
 
-fn open(address: &SockAddr) -> io::Result<socket2::Socket> {
-    let socket = socket2::Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
+fn open(address: &SockAddr) -> io::Result<Descriptor> {
+    let socket = Descriptor::new(|| {
+        socket2::Socket::new(address.domain(), Type::STREAM.nonblocking(), None)
+    })?;
     if !address.is_unix() {
         // Accepted sockets inherit both. The second lets a rank listen on a port that an earlier
         // job has just left, or that the kernel lent to one of this job's connections.
@@ -38,8 +40,8 @@ fn open(address: &SockAddr) -> io::Result<socket2::Socket> {
 
 impl Socket {
     #[allow(unsafe_code)]
-    fn register(socket: socket2::Socket) -> io::Result<Self> {
-        // SAFETY: a `socket2::Socket` owns one open descriptor for as long as it lives.
+    fn register(socket: Descriptor) -> io::Result<Self> {
+        // SAFETY: a `Descriptor` owns one open descriptor for as long as it lives.
         Ok(Self(unsafe { AsyncFd::register(socket) }?))
     }
 
@@ -64,7 +66,8 @@ impl Socket {
     }
 
     pub async fn accept(&self) -> io::Result<Self> {
-        let (socket, _) = self.0.async_io(Interest::READABLE, socket2::Socket::accept).await?;
+        let accept = |listener: &Descriptor| Descriptor::new(|| Ok(listener.accept()?.0));
+        let socket = self.0.async_io(Interest::READABLE, accept).await?;
         socket.set_nonblocking(true)?;
         Self::register(socket)
     }
@@ -110,13 +113,13 @@ impl Socket {
         !peeked.is_err_and(|cause| cause.kind() == io::ErrorKind::WouldBlock)
     }
 
-    pub fn into_fd(self) -> OwnedFd {
-        self.0.into_inner().into()
+    pub fn into_descriptor(self) -> Descriptor {
+        self.0.into_inner()
     }
 
     pub async fn read_exact(&self, mut bytes: &mut [u8]) -> io::Result<()> {
         while !bytes.is_empty() {
-            match self.0.async_io(Interest::READABLE, |mut socket| socket.read(bytes)).await? {
+            match self.0.async_io(Interest::READABLE, |socket| (&**socket).read(bytes)).await? {
                 0 => {
                     return Err(io::Error::new(
                         io::ErrorKind::UnexpectedEof,

@@ -35,6 +35,10 @@ impl Region {
         *self.mark.lock().unwrap_or_else(PoisonError::into_inner) = Some(self.stream.mark());
     }
 
+    pub(crate) fn zero(&self) -> Result<()> {
+        self.stream.zero(self.span)
+    }
+
     /// The event after which the data may be used.
     pub(crate) fn readiness(&self) -> Result<Event> {
         self.take_mark().unwrap_or_else(|| self.stream.mark())

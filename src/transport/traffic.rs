@@ -1,5 +1,6 @@
 //! What the transports of a context share with each other, and with the loop that polls them.
 
+use super::Descriptor;
 use crate::{
     collectives::{Fault, Signature, Trouble},
     topology::Rank,
@@ -8,7 +9,7 @@ use bytemuck::Zeroable;
 use rustix::event::PollFlags;
 use std::{
     cell::{Cell, OnceCell, RefCell},
-    os::fd::{BorrowedFd, OwnedFd},
+    os::fd::BorrowedFd,
     task::Poll,
     time::Duration,
 };
@@ -17,15 +18,21 @@ use std::{
 pub(crate) trait Peers {
     /// A proven, non-blocking stream to `peer`, which asks for it too: a Unix socket if the two
     /// share memory, and TCP if not. It is handed out once.
-    fn connect(&self, peer: Rank) -> Poll<OwnedFd>;
+    fn connect(&self, peer: Rank) -> Poll<Descriptor>;
 
     fn is_gone(&self, peer: Rank) -> bool;
 
     /// An eventfd that is signalled when any other method may have a new answer.
     fn news(&self) -> BorrowedFd<'_>;
 
-    /// Hears that `call` has not moved for `idle`. Says how long it may sleep, or that it failed.
-    fn may_sleep(&self, call: Signature, idle: Duration) -> Result<Duration, Fault>;
+    /// Hears that `call` has not moved for `idle`, and on whose sockets it waits. Says how long it
+    /// may sleep, or that it failed.
+    fn may_sleep(
+        &self,
+        call: Signature,
+        idle: Duration,
+        sockets: impl Iterator<Item = Rank>,
+    ) -> Result<Duration, Fault>;
 }
 
 /// Why a frame did not move.
@@ -41,7 +48,7 @@ pub(super) enum Stall {
 
 /// A connection to one rank.
 pub(super) struct Stream {
-    pub socket: OwnedFd,
+    pub socket: Descriptor,
     /// How much of the current frame, header included, has gone or come.
     pub sent: Cell<usize>,
     pub received: Cell<usize>,
@@ -88,7 +95,7 @@ impl<P: Peers> Traffic<P> {
         Poll::Ready(self.streams[peer.0].get_or_init(|| stream))
     }
 
-    pub(super) fn socket(&self, peer: Rank) -> Option<&OwnedFd> {
+    pub(super) fn socket(&self, peer: Rank) -> Option<&Descriptor> {
         self.streams[peer.0].get().map(|stream| &stream.socket)
     }
 

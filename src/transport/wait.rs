@@ -20,14 +20,16 @@ use std::{
 
 /// Idle polls before the first look at the clock, which would be much of a small call.
 const SPINS: u32 = 200;
+/// Bounds the harm of a doorbell that the kernel had no room to deliver, and paces the hook.
+pub(super) const LONGEST_SLEEP: Duration = Duration::from_millis(200);
+
 /// A sleeper takes tens of microseconds to wake, so shorter waits are sat out.
-const YIELD_FOR: Duration = Duration::from_millis(2);
-const YIELD_FOR_IF_CROWDED: Duration = Duration::from_micros(500);
-/// Bounds the harm of a doorbell that the kernel had no room to deliver.
-const LONGEST_SLEEP: Duration = Duration::from_millis(250);
+pub(super) fn yield_for(crowded: bool) -> Duration {
+    Duration::from_micros(if crowded { 500 } else { 2000 })
+}
 
 /// The time between looks at something that wakes nobody: a small share of the wait so far.
-pub(crate) fn nap(waited: Duration) -> Duration {
+pub(super) fn nap(waited: Duration) -> Duration {
     (waited / 32).min(Duration::from_millis(10))
 }
 
@@ -69,15 +71,19 @@ impl<P: Peers> Waiter<'_, P> {
     #[inline(never)]
     fn rest(&self, idle: &mut Idle) -> Result<(), Fault> {
         let waited = idle.since.get_or_insert_with(Instant::now).elapsed();
-        if waited < if self.crowded { YIELD_FOR_IF_CROWDED } else { YIELD_FOR } {
+        if waited < yield_for(self.crowded) {
             std::thread::yield_now();
             return Ok(());
         }
         if idle.announced {
-            let limit = self.traffic.peers.may_sleep(self.traffic.call.get(), waited)?;
+            let stalls = self.traffic.stalls.borrow();
+            let sockets = stalls.iter().filter_map(|&stall| match stall {
+                Stall::Socket(peer, _) => Some(peer),
+                _ => None,
+            });
+            let limit = self.traffic.peers.may_sleep(self.traffic.call.get(), waited, sockets)?;
             // A rank may post its last frame and exit between a poll and this look, so it takes
             // one more poll to be sure.
-            let stalls = self.traffic.stalls.borrow();
             let gone = stalls.iter().find_map(|&stall| match stall {
                 Stall::On(peer) => self.traffic.peers.is_gone(peer).then_some(peer),
                 Stall::Node => {

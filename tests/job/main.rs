@@ -1,12 +1,19 @@
 //! Real processes on several loopback nodes.
 
+mod buckets;
 mod command;
 mod faults;
 mod gpu;
+mod groups;
 mod harness;
+mod messages;
+mod namespaces;
+mod recovery;
 mod reference;
 mod resources;
 mod results;
+mod running;
+mod soak;
 mod started;
 mod starting;
 mod table;

@@ -5,6 +5,7 @@ use crate::{harness::Job, reference::check_sum};
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     cell::Cell,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
     time::Duration,
 };
 use tierce::{HeterParallelContext, ReduceOp::*, f16};
@@ -12,16 +13,20 @@ use tierce::{HeterParallelContext, ReduceOp::*, f16};
 struct Counting;
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+/// Bytes, on all threads.
+static HEAP: AtomicUsize = AtomicUsize::new(0);
 
 // SAFETY: every request goes to the system's allocator unchanged.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        HEAP.fetch_add(layout.size(), Relaxed);
         // SAFETY: the caller's promises are the same.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, address: *mut u8, layout: Layout) {
+        HEAP.fetch_sub(layout.size(), Relaxed);
         // SAFETY: as above.
         unsafe { System.dealloc(address, layout) }
     }
@@ -52,12 +57,20 @@ fn a_warm_call_allocates_nothing() {
                 ctx.all_reduce(&mut data[..len], Sum)?;
                 ctx.all_reduce(&mut halves[..len], Avg)?;
                 ctx.broadcast(&mut data[..len], 1)?;
+                ctx.reduce(&mut data[..len], Sum, 1)?;
+                ctx.average(&mut [&mut halves[..len]])?;
+                let (ranks, each) = (ctx.world_size(), len / 16);
+                let (input, output) = data[..2 * each * ranks].split_at_mut(each * ranks);
+                ctx.reduce_scatter(input, &mut output[..each], Sum)?;
+                ctx.all_gather(&input[..each], output)?;
+                ctx.all_to_all_varying(input, output, &[each; 6][..ranks], &[each; 6][..ranks])?;
+                ctx.send_recv(input, ctx.rank() ^ 1, output, ctx.rank() ^ 1)?;
             }
             // The others go all the way to sleep.
             std::thread::sleep(Duration::from_millis(20 * ctx.rank() as u64));
             ctx.barrier()
         };
-        calls()?;
+        (0..3).try_for_each(|_| calls())?;
         let before = ALLOCATIONS.get();
         (0..3).try_for_each(|_| calls())?;
         assert_eq!(ALLOCATIONS.get(), before);
@@ -90,12 +103,35 @@ fn contexts_that_are_made_and_dropped_leave_nothing() {
         // tokio keeps one pair of sockets for the life of the process.
         drop(HeterParallelContext::from_env()?);
         let before = held();
-        (0..50).try_for_each(|_| check_sum(&HeterParallelContext::from_env()?))?;
+        (0..1000).try_for_each(|_| check_sum(&HeterParallelContext::from_env()?))?;
         assert_eq!(held(), before);
         crate::harness::eventually("threads to end", || {
             (status("Threads") == threads).then_some(())
         });
         Ok(())
+    })
+    .succeeds();
+}
+
+#[test]
+fn a_thousand_groups_leave_nothing() {
+    Job::of(|ctx| {
+        let use_groups = |count| {
+            for _ in 0..count {
+                let group = ctx.group(&[3, 1, 0, 2])?;
+                group.start_all_reduce([1], Sum).wait()?;
+                group.start_send_recv([1], group.rank() ^ 1, [0], group.rank() ^ 1).wait()?;
+            }
+            ctx.barrier().map(|()| std::thread::sleep(Duration::from_millis(300)))
+        };
+        use_groups(20)?;
+        let (before, heap, threads) = (held(), HEAP.load(Relaxed), status("Threads"));
+        use_groups(1000)?;
+        let is_back = || {
+            held() <= before && status("Threads") <= threads && HEAP.load(Relaxed) < heap + 30_000
+        };
+        crate::harness::eventually("everything to be freed", || is_back().then_some(()));
+        ctx.barrier()
     })
     .succeeds();
 }

@@ -1,9 +1,8 @@
 //! How a job forms, and why it does not.
 
 use crate::{
-    harness::{
-        IS_RANK, Job, Port, Process, all_fail_with, all_succeed, clean_command, eventually, given,
-    },
+    harness::{Job, Port, Process, all_fail_with, all_succeed, eventually, given},
+    namespaces::in_namespaces,
     reference::check_sum,
 };
 use std::{
@@ -72,19 +71,7 @@ fn endpoints_may_mix_names_ipv4_and_ipv6() {
 #[test]
 fn containers_with_one_name_one_docker0_and_no_dev_shm_stay_distinct_nodes() {
     let job = Job::of(sum_and_tell);
-    let unshare = || {
-        let mut command = clean_command("unshare");
-        command.args(["--map-root-user", "--net", "--mount", "--uts"]);
-        command.env("PATH", given("PATH") + ":/usr/sbin:/sbin");
-        command
-    };
-    if !unshare().args(["ip", "link", "add", "type", "veth"]).status().is_ok_and(|s| s.success()) {
-        assert!(given("CI").is_empty(), "CI must be able to make network namespaces");
-        return crate::harness::skip("it needs `ip` and user namespaces");
-    }
-    let mut cluster = unshare();
-    cluster.args(["sh", "-c", include_str!("cluster.sh"), "sh"]).args(&job.program);
-    let text = all_succeed([Process::start(cluster.env(IS_RANK, "1"))]).concat();
+    let Some(text) = in_namespaces(&job, include_str!("cluster.sh")) else { return };
     let count = |local_rank| text.matches(&format!("local rank {local_rank} on one of 2")).count();
     assert_eq!([count(0), count(1)], [2, 2], "{text}");
 }
@@ -292,4 +279,39 @@ fn two_hundred_ranks_need_fewer_than_1024_files() {
     let job = Job::of(sum_and_tell).after_shell("ulimit -n 1024");
     job.on(&[200]).succeeds();
     job.on(&[1; 200]).succeeds();
+}
+
+/// A file for each key.
+struct Folder(std::path::PathBuf);
+
+type StoreResult<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+impl tierce::Store for Folder {
+    fn set(&self, key: &str, value: &[u8]) -> StoreResult<()> {
+        std::fs::write(self.0.join("partial"), value)?;
+        Ok(std::fs::rename(self.0.join("partial"), self.0.join(key.replace('/', "-")))?)
+    }
+
+    fn get(&self, key: &str, _: Duration) -> StoreResult<Vec<u8>> {
+        Ok(eventually(key, || std::fs::read(self.0.join(key.replace('/', "-"))).ok()))
+    }
+}
+
+#[test]
+fn ranks_can_meet_through_a_store_whatever_addresses_rank_0_has() {
+    let job = Job::of_process(|| {
+        let (store, rank) = (Folder(given("STORE").into()), given("RANK").parse().unwrap());
+        sum_and_tell(HeterParallelContext::from_store(&store, rank, 4, Default::default())?)
+    });
+    let folders = [(); 3].map(|()| tempfile::tempdir().unwrap());
+    let in_folder = |i: usize| job.with("STORE", folders[i].path().display());
+    assert_places(in_folder(0).succeeds(), &[0, 1, 0, 1], 2);
+    assert_places(in_folder(1).with("TIERCE_IFACE", "").succeeds(), &[0, 1, 2, 3], 1);
+    all_fail_with(
+        [job.with("STORE", "/no/such/folder").start_rank(0)],
+        &["cannot use \"tierce/rank0\""],
+    );
+    let script = format!("export STORE={:?}\n{}", folders[2].path(), include_str!("cluster.sh"));
+    let Some(text) = in_namespaces(&job, &script) else { return };
+    assert_eq!(text.matches("on one of 2 nodes").count(), 4, "{text}");
 }

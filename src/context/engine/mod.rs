@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     collectives::{Call, Collective, Fault, Signature, Task, Workspace},
-    control::{Membership, Seat},
+    control::{ContextId, Membership, Seat},
     device::{Device, Gpu, LiveCall, Region},
     element::{Reducer, Wire},
     error::{Error, Result},
@@ -25,7 +25,12 @@ pub(super) struct Fittings {
     pub attachment: Arc<Attachment>,
     pub tally: Arc<Tally>,
     pub wire: Wire,
-    pub log: tracing::Dispatch,
+}
+
+impl Fittings {
+    pub fn new(attachment: Attachment, wire: Wire) -> Self {
+        Self { attachment: Arc::new(attachment), tally: Arc::default(), wire }
+    }
 }
 
 pub(super) struct Engine {
@@ -33,7 +38,7 @@ pub(super) struct Engine {
     /// Ranks on one IP address that cannot share memory count as separate nodes here.
     layout: Layout,
     crowded: bool,
-    traffic: Traffic<Membership>,
+    traffic: Traffic<Arc<Membership>>,
     board: SharedBoard,
     workspace: Workspace,
     fittings: Fittings,
@@ -48,7 +53,7 @@ pub(super) struct Engine {
 impl Engine {
     /// Joins the node's shared memory, and waits until every rank has.
     pub fn start(
-        membership: Membership,
+        membership: Arc<Membership>,
         me: Rank,
         seats: &[Seat],
         by_address: &Layout,
@@ -61,7 +66,10 @@ impl Engine {
                 "a node has {ranks} ranks: expected at most {MAX_NODE_RANKS}"
             )));
         }
-        if me.0 == 0 && layout.node_count() > by_address.node_count() {
+        if me.0 == 0
+            && membership.id() == ContextId::WORLD
+            && layout.node_count() > by_address.node_count()
+        {
             tracing::warn!(
                 "some ranks with one address cannot share memory, and will use TCP: they need one user, kernel and network namespace"
             );
@@ -122,9 +130,10 @@ impl Engine {
         &mut self,
         signature: Signature,
         buffers: impl Iterator<Item = &'a Region> + Clone,
-        work: impl AsyncFnOnce(&mut Gpu, &mut LiveCall<Membership>) -> Result<(), Fault>,
+        work: impl AsyncFnOnce(&mut Gpu, &mut LiveCall<Arc<Membership>>) -> Result<(), Fault>,
     ) -> Result<()> {
-        let Fittings { attachment, tally, log, .. } = self.fittings.clone();
+        let (Fittings { attachment, tally, .. }, job) =
+            (self.fittings.clone(), self.traffic.peers.job.clone());
         let stream = attachment.stream(buffers.clone().next().map(|first| first.stream.device()));
         if let Some(reason) =
             stream.as_ref().ok().and_then(|own| stray(buffers.clone(), own.device()))
@@ -132,7 +141,7 @@ impl Engine {
             return self.refuse(signature, &reason);
         }
         let mut kept = self.gpu.take();
-        let outcome = tracing::dispatcher::with_default(&log, || {
+        let outcome = job.log(|| {
             self.run(signature, true, async |call| {
                 let gpu = match &mut kept {
                     Some(gpu) => gpu,
@@ -175,12 +184,13 @@ impl Engine {
         &mut self,
         signature: Signature,
         on_device: bool,
-        algorithm: impl AsyncFnOnce(&mut LiveCall<Membership>) -> Result<(), Fault>,
+        algorithm: impl AsyncFnOnce(&mut LiveCall<Arc<Membership>>) -> Result<(), Fault>,
     ) -> Result<()> {
         let Self { me, layout, crowded, traffic, board, workspace, failure, .. } = self;
         if let Some(failure) = failure {
             return Err(failure.clone());
         }
+        traffic.peers.job.check_origin()?;
         let number = traffic.peers.enter();
         traffic.call.set(signature.numbered(number));
         board.vote(number, on_device);
@@ -189,6 +199,7 @@ impl Engine {
             Call { layout, me: *me, link: traffic, board: &board.with(traffic), workspace };
         (traffic.peers.check(number))
             .and_then(|()| waiter.block_on(pin!(algorithm(&mut call))))
+            .map(|()| traffic.peers.finish(number))
             .map_err(|fault| {
                 failure.insert(traffic.peers.settle(traffic.call.get(), *fault)).clone()
             })

@@ -12,11 +12,19 @@ pub(super) struct Facts {
     verdicts: BTreeMap<ContextId, Verdict>,
     /// In the order of learning, which is how a first cause stays first.
     losses: Vec<Rank>,
+    /// The [`Fact::Left`] of each rank. A context is forgotten once all its members have one.
+    departures: BTreeMap<ContextId, BTreeMap<Rank, Fact>>,
 }
 
 impl Facts {
     pub fn new(world_size: usize) -> Self {
-        Self { world_size, gone: BTreeMap::new(), verdicts: BTreeMap::new(), losses: Vec::new() }
+        Self {
+            world_size,
+            gone: BTreeMap::new(),
+            verdicts: BTreeMap::new(),
+            losses: Vec::new(),
+            departures: BTreeMap::new(),
+        }
     }
 
     /// Says whether the fact is news.
@@ -25,6 +33,15 @@ impl Facts {
             &Fact::Gone(rank, loss) if rank.0 < self.world_size && !self.is_gone(rank) => {
                 self.gone.insert(rank, loss);
                 self.losses.push(rank);
+                true
+            }
+            &Fact::Left { context, rank, members, .. } if !self.has_left(context, rank) => {
+                let departures = self.departures.entry(context).or_default();
+                departures.insert(rank, fact.clone());
+                if departures.len() >= members {
+                    self.departures.remove(&context);
+                    self.verdicts.remove(&context);
+                }
                 true
             }
             Fact::Failed(verdict) if !self.covers(verdict) => {
@@ -47,6 +64,18 @@ impl Facts {
         self.gone.contains_key(&rank)
     }
 
+    pub fn has_left(&self, context: ContextId, rank: Rank) -> bool {
+        self.departures.get(&context).is_some_and(|ranks| ranks.contains_key(&rank))
+    }
+
+    pub fn departures(&self, context: ContextId) -> impl Iterator<Item = &Fact> {
+        self.departures.get(&context).into_iter().flat_map(BTreeMap::values)
+    }
+
+    pub fn loss(&self, rank: Rank) -> Option<Loss> {
+        self.gone.get(&rank).copied()
+    }
+
     pub fn losses(&self) -> impl Iterator<Item = (Rank, Loss)> {
         self.losses.iter().map(|rank| (*rank, self.gone[rank]))
     }
@@ -55,9 +84,10 @@ impl Facts {
         self.verdicts.get(&context)
     }
 
-    /// Verdicts first, so that the losses suggest none that they cover.
+    /// Losses last, so that they suggest no verdict that is covered or needless.
     pub fn all(&self) -> impl Iterator<Item = Fact> {
         let losses = self.losses().map(|(rank, loss)| Fact::Gone(rank, loss));
-        self.verdicts.values().cloned().map(Fact::Failed).chain(losses)
+        let departures = self.departures.values().flat_map(BTreeMap::values).cloned();
+        self.verdicts.values().cloned().map(Fact::Failed).chain(departures).chain(losses)
     }
 }

@@ -21,9 +21,27 @@ struct Case {
     verdict: Verdict,
     age: u32,
     answers: BTreeMap<Rank, Status>,
+    /// If there are any, they only want to know who is missing.
+    inquirers: Vec<Rank>,
 }
 
 impl Case {
+    /// There is one case for each call.
+    fn find_or_open(cases: &mut VecDeque<Self>, verdict: Verdict) -> &mut Self {
+        let call = |verdict: &Verdict| (verdict.context, verdict.from_call);
+        let place = cases.iter().position(|case| call(&case.verdict) == call(&verdict));
+        let place = place.unwrap_or_else(|| {
+            cases.push_back(Self {
+                verdict,
+                age: 0,
+                answers: BTreeMap::new(),
+                inquirers: Vec::new(),
+            });
+            cases.len() - 1
+        });
+        &mut cases[place]
+    }
+
     fn needs_answers(&self) -> bool {
         matches!(self.verdict.cause, Cause::Mismatch(_) | Cause::Stalled { .. })
     }
@@ -56,6 +74,8 @@ impl Case {
 #[derive(Clone, Copy, Default)]
 struct Follower {
     attached: bool,
+    /// Whether it has repeated all that it knew, so that its farewell could not be missed.
+    has_reported: bool,
     silence: u32,
 }
 
@@ -67,6 +87,7 @@ pub(super) struct Hub {
     followers: Vec<Follower>,
     facts: Facts,
     cases: VecDeque<Case>,
+    inquiries: VecDeque<Case>,
     /// For each context, the latest call that a rank was seen to sleep in, and how long ago.
     sightings: HashMap<ContextId, (Rank, Signature, u32)>,
 }
@@ -80,6 +101,7 @@ impl Hub {
             followers: vec![Follower::default(); world_size],
             facts: Facts::new(world_size),
             cases: VecDeque::new(),
+            inquiries: VecDeque::new(),
             sightings: HashMap::with_capacity(1),
         }
     }
@@ -91,18 +113,34 @@ impl Hub {
         known.all().for_each(|fact| self.settle(fact, said));
         // A rank that the others have given up was just dismissed, but must still hear itself.
         self.followers[me.0].attached = true;
+        if me.0 > 0 {
+            self.probe(said);
+        }
     }
 
-    pub fn attach(&mut self, rank: Rank, said: &mut Said) {
-        said.extend(self.facts.all().map(|fact| Output::Order(rank, Order::Fact(fact))));
-        if self.facts.is_gone(rank) {
-            return said.push_back(Output::Dismiss(rank));
+    /// `known` is what this rank's member knows, which is more while the hub is not in office.
+    pub fn attach(&mut self, rank: Rank, known: &Facts, said: &mut Said) {
+        let loss = self.facts.loss(rank).or(known.loss(rank));
+        let facts = self.facts.all().chain(loss.map(|loss| Fact::Gone(rank, loss)));
+        said.extend(
+            facts.map(Order::Fact).chain([Order::Beat]).map(|order| Output::Order(rank, order)),
+        );
+        match loss {
+            Some(_) => said.push_back(Output::Dismiss(rank)),
+            None => self.followers[rank.0] = Follower { attached: true, ..Follower::default() },
         }
-        self.followers[rank.0] = Follower { attached: true, silence: 0 };
+    }
+
+    /// A rank that was cut off from the real hub may have come here before the news of that did.
+    pub fn turn_out(&mut self, rank: Rank, known: &Facts, said: &mut Said) {
+        if let Some(loss) = known.loss(rank).filter(|_| self.followers[rank.0].attached) {
+            self.settle(Fact::Gone(rank, loss), said);
+        }
     }
 
     pub fn follower_closed(&mut self, rank: Rank, said: &mut Said) {
-        self.settle(Fact::Gone(rank, Loss::Closed), said);
+        let loss = if self.followers[rank.0].has_reported { Loss::Died } else { Loss::Closed };
+        self.settle(Fact::Gone(rank, loss), said);
         self.decide_cases(said);
     }
 
@@ -112,7 +150,8 @@ impl Hub {
         }
         self.followers[from.0].silence = 0;
         match report {
-            Report::Beat => {}
+            Report::Beat => self.followers[from.0].has_reported = true,
+            Report::Inquire(stall) => self.open_inquiry(from, stall),
             Report::Fact(fact) => self.settle(fact, said),
             Report::Propose(verdict) => self.open_case(verdict),
             Report::Status(context, status) => self.compare(from, context, status),
@@ -129,40 +168,56 @@ impl Hub {
             *age += 1;
             *age <= 30
         });
-        for index in 0..self.cases.len() {
-            let case = &mut self.cases[index];
+        let mut asked = Vec::new();
+        for case in self.cases.iter_mut().chain(&mut self.inquiries) {
             case.age += 1;
-            if case.age == ASK_AT && case.needs_answers() {
-                let ask = Order::Ask(case.verdict.context);
-                self.broadcast(&ask, said);
-            }
+            asked.extend(
+                (case.age == ASK_AT && case.needs_answers()).then_some(case.verdict.context),
+            );
+        }
+        asked.into_iter().for_each(|context| self.broadcast(&Order::Ask(context), said));
+        while self.inquiries.front().is_some_and(|inquiry| inquiry.age >= DECIDE_AT)
+            && let Some(mut inquiry) = self.inquiries.pop_front()
+        {
+            let (inquirers, roll) = (std::mem::take(&mut inquiry.inquirers), inquiry.decide());
+            said.extend(
+                inquirers.into_iter().map(|to| Output::Order(to, Order::Roll(roll.clone()))),
+            );
         }
         if let Some(ticks) = &mut self.office {
             *ticks = ticks.wrapping_add(1);
-            let probe = *ticks % 10 == 1;
-            self.count_silence(probe, said);
+            if *ticks % 10 == 1 {
+                self.probe(said);
+            }
+            self.count_silence(said);
         }
         self.decide_cases(said);
     }
 
-    fn count_silence(&mut self, probe: bool, said: &mut Said) {
+    /// Ranks that have exited will never come to this hub, and would otherwise only fall silent.
+    fn probe(&self, said: &mut Said) {
+        let absent = |&rank: &Rank| !self.followers[rank.0].attached && !self.facts.is_gone(rank);
+        said.extend((0..self.followers.len()).map(Rank).filter(absent).map(Output::Probe));
+    }
+
+    fn count_silence(&mut self, said: &mut Said) {
         for rank in (0..self.followers.len()).map(Rank) {
-            if self.facts.is_gone(rank) {
-                continue;
-            }
             let follower = &mut self.followers[rank.0];
             follower.silence = follower.silence.saturating_add(1);
             if follower.silence > self.pace.patience {
                 self.settle(Fact::Gone(rank, Loss::Silent), said);
-            } else if probe && !follower.attached {
-                said.push_back(Output::Probe(rank));
             }
         }
     }
 
     /// Ranks in different calls may never meet each other's frames, but their heartbeats meet here.
     fn compare(&mut self, from: Rank, context: ContextId, status: Status) {
-        for case in self.cases.iter_mut().filter(|case| case.verdict.context == context) {
+        for case in self
+            .cases
+            .iter_mut()
+            .chain(&mut self.inquiries)
+            .filter(|case| case.verdict.context == context)
+        {
             case.answers.insert(from, status);
         }
         let Some(theirs) = status.slept_in else { return };
@@ -177,12 +232,13 @@ impl Hub {
     }
 
     fn open_case(&mut self, verdict: Verdict) {
-        let same = |case: &Case| {
-            (case.verdict.context, case.verdict.from_call) == (verdict.context, verdict.from_call)
-        };
-        if !self.facts.covers(&verdict) && !self.cases.iter().any(same) {
-            self.cases.push_back(Case { verdict, age: 0, answers: BTreeMap::new() });
+        if !self.facts.covers(&verdict) {
+            Case::find_or_open(&mut self.cases, verdict);
         }
+    }
+
+    fn open_inquiry(&mut self, from: Rank, stall: Verdict) {
+        Case::find_or_open(&mut self.inquiries, stall).inquirers.push(from);
     }
 
     /// A new hub first waits for its followers. They may know an earlier cause, and one that came
@@ -192,7 +248,7 @@ impl Hub {
             hub.followers
                 .iter()
                 .enumerate()
-                .all(|(rank, f)| f.attached || hub.facts.is_gone(Rank(rank)))
+                .all(|(rank, f)| f.has_reported || hub.facts.is_gone(Rank(rank)))
         };
         while let Some(case) = self.cases.front()
             && (case.age >= DECIDE_AT || !case.needs_answers() && accounted(self))

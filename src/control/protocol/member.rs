@@ -11,7 +11,9 @@ use std::{
 };
 
 /// Ticks that a rank waits for the hub's word on a fault, before it trusts its own.
-const HUB_PATIENCE: u32 = 15;
+const HUB_PATIENCE: u32 = 12;
+/// Ticks that a silent hub's successor has to answer. Often its whole node has gone with it.
+const SUCCESSOR_PATIENCE: u32 = 30;
 
 type Said = VecDeque<Output>;
 
@@ -21,8 +23,12 @@ pub(super) struct Member {
     pace: Pace,
     ticks: u32,
     silence: u32,
+    /// Whether the hub has told all that it knew, so that its farewell could not be missed.
+    is_briefed: bool,
     facts: Facts,
     contexts: BTreeMap<ContextId, Arc<[Rank]>>,
+    /// Contexts that this rank has left, until the hub has settled that.
+    leaving: BTreeMap<ContextId, Fact>,
     /// Not yet settled, each with its age.
     proposals: Vec<(Verdict, u32)>,
 }
@@ -30,7 +36,18 @@ pub(super) struct Member {
 impl Member {
     pub fn new(me: Rank, world_size: usize, pace: Pace) -> Self {
         let (facts, contexts, proposals) = (Facts::new(world_size), BTreeMap::new(), Vec::new());
-        Self { me, hub: Rank(0), pace, ticks: 0, silence: 0, facts, contexts, proposals }
+        Self {
+            me,
+            hub: Rank(0),
+            pace,
+            ticks: 0,
+            silence: 0,
+            is_briefed: false,
+            facts,
+            contexts,
+            leaving: BTreeMap::new(),
+            proposals,
+        }
     }
 
     pub fn hub(&self) -> Rank {
@@ -41,6 +58,10 @@ impl Member {
         &self.facts
     }
 
+    pub fn has_left(&self, context: ContextId) -> bool {
+        self.leaving.contains_key(&context) || self.facts.has_left(context, self.me)
+    }
+
     pub fn open(
         &mut self,
         context: ContextId,
@@ -48,16 +69,20 @@ impl Member {
         calls: &impl Calls,
         said: &mut Said,
     ) {
-        said.extend(
-            self.facts.verdict(context).map(|known| Output::Learn(Fact::Failed(known.clone()))),
-        );
+        said.extend(self.facts.verdict(context).cloned().map(Output::Failed));
+        said.extend(self.facts.departures(context).filter_map(departure));
         let lost: Vec<_> = self.facts.losses().filter(|(rank, _)| members.contains(rank)).collect();
         self.contexts.insert(context, members);
         lost.into_iter().for_each(|(rank, loss)| self.mourn(context, rank, loss, calls, said));
     }
 
-    pub fn close(&mut self, context: ContextId) {
-        self.contexts.remove(&context);
+    pub fn close(&mut self, context: ContextId, calls: &impl Calls, said: &mut Said) {
+        let Some(members) = self.contexts.remove(&context) else { return };
+        let (members, entered) = (members.len(), calls.status(context).entered);
+        let fact = Fact::Left { context, rank: self.me, members, entered };
+        self.proposals.retain(|(verdict, _)| verdict.context != context);
+        self.leaving.insert(context, fact.clone());
+        said.push_back(Output::Report(Report::Fact(fact)));
     }
 
     pub fn propose(&mut self, verdict: Verdict, said: &mut Said) {
@@ -80,13 +105,16 @@ impl Member {
             Order::Ask(context) if self.contexts.contains_key(&context) => {
                 said.push_back(Output::Report(Report::Status(context, calls.status(context))));
             }
-            Order::Ask(_) | Order::Beat => {}
+            Order::Ask(_) => {}
+            Order::Roll(roll) => said.push_back(Output::Roll(roll)),
+            Order::Beat => self.is_briefed = true,
         }
     }
 
     pub fn hub_closed(&mut self, hub: Rank, calls: &impl Calls, said: &mut Said) {
         if hub == self.hub {
-            self.learn(Fact::Gone(hub, Loss::Closed), calls, said);
+            let loss = if self.is_briefed { Loss::Died } else { Loss::Closed };
+            self.learn(Fact::Gone(hub, loss), calls, said);
         }
     }
 
@@ -110,7 +138,11 @@ impl Member {
             self.learn(Fact::Failed(verdict), calls, said);
         }
         self.silence = self.silence.saturating_add(1);
-        if self.hub != self.me && self.silence > self.pace.patience {
+        let follows_silence =
+            !self.is_briefed && self.facts.losses().any(|(_, loss)| loss == Loss::Silent);
+        let patience =
+            self.pace.patience.min(if follows_silence { SUCCESSOR_PATIENCE } else { u32::MAX });
+        if self.hub != self.me && self.silence > patience {
             self.learn(Fact::Gone(self.hub, Loss::Silent), calls, said);
         }
     }
@@ -122,16 +154,23 @@ impl Member {
             return;
         }
         self.proposals.retain(|(verdict, _)| !self.facts.covers(verdict));
-        if let Fact::Gone(rank, loss) = fact {
-            if rank == self.hub || rank == self.me {
-                self.follow_next(said);
+        match fact {
+            Fact::Gone(rank, loss) => {
+                if rank == self.hub || rank == self.me {
+                    self.follow_next(said);
+                }
+                said.push_back(Output::Gone(rank));
+                let shared = self.contexts.iter().filter(|(_, members)| members.contains(&rank));
+                for context in shared.map(|(&context, _)| context).collect::<Vec<_>>() {
+                    self.mourn(context, rank, loss, calls, said);
+                }
             }
-            let shared = self.contexts.iter().filter(|(_, members)| members.contains(&rank));
-            for context in shared.map(|(&context, _)| context).collect::<Vec<_>>() {
-                self.mourn(context, rank, loss, calls, said);
+            Fact::Left { context, rank, .. } if rank == self.me => {
+                drop(self.leaving.remove(&context))
             }
+            Fact::Left { .. } => said.extend(departure(&fact)),
+            Fact::Failed(verdict) => said.push_back(Output::Failed(verdict)),
         }
-        said.push_back(Output::Learn(fact));
     }
 
     /// A rank that exited may have finished any call that this one has entered, but no later one.
@@ -144,17 +183,38 @@ impl Member {
         calls: &impl Calls,
         said: &mut Said,
     ) {
-        let from_call =
-            if loss == Loss::Closed && rank != self.me { calls.status(context).entered } else { 0 };
-        self.propose(Verdict { context, from_call, cause: Cause::Lost(rank, loss) }, said);
+        let (entered, cause) = (calls.status(context).entered, Cause::Lost(rank, loss));
+        match loss {
+            _ if self.facts.has_left(context, rank) => {}
+            Loss::Closed if rank != self.me => {
+                said.push_back(Output::Departed { context, rank, from_call: entered, loss });
+            }
+            Loss::Died if rank != self.me => {
+                self.propose(Verdict { context, from_call: entered, cause }, said)
+            }
+            _ => self.propose(Verdict { context, from_call: 0, cause }, said),
+        }
     }
 
     fn follow_next(&mut self, said: &mut Said) {
         let live = (0..self.me.0).map(Rank).find(|&rank| !self.facts.is_gone(rank));
         self.hub = live.filter(|_| !self.facts.is_gone(self.me)).unwrap_or(self.me);
-        self.silence = 0;
+        (self.silence, self.is_briefed) = (0, false);
         said.push_back(Output::Follow(self.hub));
         let proposals = self.proposals.iter().map(|(verdict, _)| Report::Propose(verdict.clone()));
-        said.extend(self.facts.all().map(Report::Fact).chain(proposals).map(Output::Report));
+        said.extend(
+            self.facts
+                .all()
+                .chain(self.leaving.values().cloned())
+                .map(Report::Fact)
+                .chain(proposals)
+                .map(Output::Report),
+        );
+        said.push_back(Output::Report(Report::Beat));
     }
+}
+
+fn departure(fact: &Fact) -> Option<Output> {
+    let &Fact::Left { context, rank, entered, .. } = fact else { return None };
+    Some(Output::Departed { context, rank, from_call: entered, loss: Loss::Left })
 }

@@ -15,7 +15,7 @@ mod simulation;
 #[cfg(test)]
 mod tests;
 
-use super::message::{ContextId, Fact, Order, Report, Status, Verdict};
+use super::message::{ContextId, Fact, Loss, Order, Report, Status, Verdict};
 use crate::topology::Rank;
 use hub::Hub;
 use member::Member;
@@ -31,6 +31,10 @@ pub(super) enum Input {
     Close(ContextId),
     /// A call on this rank has met a fault.
     Propose(Verdict),
+    /// A call on this rank has waited long.
+    Inquire(Verdict),
+    /// This rank has not reached that one for the whole peer timeout.
+    Accuse(Rank),
     /// From the hub on this rank.
     Order(Rank, Order),
     /// From this follower.
@@ -52,8 +56,17 @@ pub(super) enum Output {
     Dismiss(Rank),
     /// See whether this rank still listens.
     Probe(Rank),
-    /// Tell this rank's calls.
-    Learn(Fact),
+    /// The rest are for this rank's calls.
+    Failed(Verdict),
+    /// A member will enter no call from this one on. Calls that do not need it go on.
+    Departed {
+        context: ContextId,
+        rank: Rank,
+        from_call: u64,
+        loss: Loss,
+    },
+    Gone(Rank),
+    Roll(Verdict),
 }
 
 /// What the protocol needs to know of this rank's calls.
@@ -84,33 +97,41 @@ pub(super) struct Protocol {
 impl Protocol {
     pub fn new(me: Rank, world_size: usize, peer_timeout: Duration, calls: &impl Calls) -> Self {
         let ticks = peer_timeout.div_duration_f64(TICK).ceil() as u32;
-        let beat = (ticks / 4).clamp(1, 10);
+        let beat = (ticks / 4).clamp(1, 5);
         // Silence is counted from the last beat, which may be a period before the silence began.
         let pace = Pace { beat, patience: ticks.max(2).saturating_add(beat) };
         let (member, hub) = (Member::new(me, world_size, pace), Hub::new(world_size, pace));
-        let said = VecDeque::from([Output::Follow(Rank(0))]);
+        let said = VecDeque::from([Output::Follow(Rank(0)), Output::Report(Report::Beat)]);
         let mut protocol = Self { me, member, hub, said, outputs: VecDeque::new() };
         protocol.route(calls);
         protocol
     }
 
     pub fn handle(&mut self, input: Input, calls: &impl Calls) {
-        let Self { member, hub, said, .. } = self;
+        let Self { me, member, hub, said, .. } = self;
         match input {
             Input::Tick => {
                 member.tick(calls, said);
                 hub.tick(said);
             }
             Input::Open(context, members) => member.open(context, members, calls, said),
-            Input::Close(context) => member.close(context),
+            Input::Close(context) => member.close(context, calls, said),
+            Input::Inquire(stall) => said.push_back(Output::Report(Report::Inquire(stall))),
+            Input::Accuse(rank) => {
+                said.push_back(Output::Report(Report::Fact(Fact::Gone(rank, Loss::CutOff(*me)))));
+            }
             Input::Propose(verdict) => member.propose(verdict, said),
             Input::Order(from, order) => member.obey(from, order, calls, said),
             Input::HubClosed(rank) => member.hub_closed(rank, calls, said),
             Input::Report(from, report) => hub.hear(from, report, said),
-            Input::Followed(rank) => hub.attach(rank, said),
+            Input::Followed(rank) => hub.attach(rank, member.facts(), said),
             Input::FollowerClosed(rank) => hub.follower_closed(rank, said),
         }
         self.route(calls);
+    }
+
+    pub fn has_left(&self, context: ContextId) -> bool {
+        self.member.has_left(context)
     }
 
     /// Messages come before what this rank learns, since its caller may exit on hearing it.
@@ -127,6 +148,10 @@ impl Protocol {
                 Output::Follow(rank) if rank == *me => {
                     outputs.push_back(output);
                     hub.take_office(*me, member.facts(), said);
+                }
+                Output::Gone(rank) => {
+                    outputs.push_back(output);
+                    hub.turn_out(rank, member.facts(), said);
                 }
                 output => outputs.push_back(output),
             }

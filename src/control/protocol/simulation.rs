@@ -1,9 +1,10 @@
 //! A job's protocols joined by ordered connections, which a seed drains in any order.
 
-use super::{Calls, Input, Output, Protocol, TICK};
+use super::{Input, Output, Protocol, TICK};
 use crate::{
     collectives::Signature,
-    control::message::{Cause, ContextId, Fact, Status, Verdict},
+    control::has_quorum,
+    control::message::{Cause, ContextId, Status, Verdict},
     topology::Rank,
 };
 use fastrand::Rng;
@@ -13,16 +14,6 @@ use std::{
 };
 
 pub(super) const PEER_TIMEOUT_TICKS: u32 = 50;
-
-impl Calls for Status {
-    fn status(&self, _: ContextId) -> Status {
-        *self
-    }
-
-    fn has_slept(&self, _: ContextId) -> bool {
-        self.slept_in.is_some()
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Health {
@@ -41,14 +32,17 @@ struct Process {
     followers: BTreeSet<Rank>,
     /// In the order of hearing.
     verdicts: Vec<Verdict>,
+    gone: BTreeSet<Rank>,
 }
 
 pub(super) struct Cluster {
     seed: u64,
-    rng: Rng,
+    pub rng: Rng,
     processes: Vec<Process>,
     /// By sender and receiver.
     wires: BTreeMap<(Rank, Rank), VecDeque<Input>>,
+    /// Wires that deliver nothing.
+    cuts: BTreeSet<(Rank, Rank)>,
     pub exit_on_failure: bool,
 }
 
@@ -63,10 +57,17 @@ impl Cluster {
             hub: Rank(0),
             followers: BTreeSet::new(),
             verdicts: Vec::new(),
+            gone: BTreeSet::new(),
         };
         let processes = (0..size).map(process).collect();
-        let mut cluster =
-            Self { seed, rng, processes, wires: BTreeMap::new(), exit_on_failure: false };
+        let mut cluster = Self {
+            seed,
+            rng,
+            processes,
+            wires: BTreeMap::new(),
+            cuts: BTreeSet::new(),
+            exit_on_failure: false,
+        };
         for rank in (0..size).map(Rank) {
             cluster.give(rank, Input::Open(ContextId::WORLD, (0..size).map(Rank).collect()));
         }
@@ -116,6 +117,39 @@ impl Cluster {
         self.end(rank, Health::Killed);
     }
 
+    pub fn cut(&mut self, a: Rank, b: Rank) {
+        self.cuts.extend([(a, b), (b, a)]);
+    }
+
+    /// Each rank reports those that it should still reach and cannot, as its calls would find.
+    pub fn test_the_ways(&mut self) {
+        let mut cuts: Vec<_> = self.cuts.iter().copied().collect();
+        self.rng.shuffle(&mut cuts);
+        for (from, to) in cuts {
+            if !self.processes[from.0].gone.iter().any(|&gone| gone == to || gone == from) {
+                self.give(from, Input::Accuse(to));
+            }
+            (0..self.rng.usize(..4)).for_each(|_| _ = self.deliver_one());
+        }
+    }
+
+    /// For each rank that is well, whom its `shrink` would wait for, or `None` if that is refused.
+    pub fn shrinks(&self) -> BTreeMap<Rank, Option<Vec<Rank>>> {
+        let all: Vec<_> = (0..self.size()).map(Rank).collect();
+        let shrink = |me: Rank| {
+            let those = |are: &dyn Fn(Rank) -> bool| {
+                all.iter().copied().filter(|&r| are(r)).collect::<Vec<_>>()
+            };
+            let survivors = those(&|rank| !self.processes[me.0].gone.contains(&rank));
+            let exited = those(&|rank| self.is_dead(rank) && !self.cuts.contains(&(me, rank)));
+            (survivors.contains(&me) && has_quorum(&all, &survivors, &exited)).then_some(survivors)
+        };
+        all.iter()
+            .filter(|rank| self.processes[rank.0].health == Health::Well)
+            .map(|&me| (me, shrink(me)))
+            .collect()
+    }
+
     /// Stops at any message.
     pub fn run_a_while(&mut self) {
         let ticks = self.rng.u32(..3) * self.rng.u32(..20);
@@ -157,8 +191,10 @@ impl Cluster {
     }
 
     fn deliver_one(&mut self) -> bool {
-        let heard = |to: Rank| self.processes[to.0].health != Health::Frozen;
-        let busy = self.wires.iter_mut().filter(|((_, to), wire)| !wire.is_empty() && heard(*to));
+        let heard = |&(from, to): &(Rank, Rank)| {
+            self.processes[to.0].health != Health::Frozen && !self.cuts.contains(&(from, to))
+        };
+        let busy = self.wires.iter_mut().filter(|(ends, wire)| !wire.is_empty() && heard(ends));
         let Some((&(from, to), wire)) = self.rng.choice(busy.collect::<Vec<_>>()) else {
             return false;
         };
@@ -197,10 +233,18 @@ impl Cluster {
                 Output::Dismiss(rank) if process.followers.remove(&rank) => {
                     self.post(me, rank, Input::HubClosed(me));
                 }
-                Output::Probe(rank) if self.is_dead(rank) => {
-                    self.post(rank, me, Input::FollowerClosed(rank));
+                Output::Probe(rank) => {
+                    if self.is_dead(rank) {
+                        self.post(rank, me, Input::FollowerClosed(rank));
+                    }
                 }
-                Output::Learn(Fact::Failed(verdict)) => {
+                Output::Gone(rank) => drop(process.gone.insert(rank)),
+                // Every rank's next call needs every other.
+                Output::Departed { context, rank, from_call, loss } => {
+                    let verdict = Verdict { context, from_call, cause: Cause::Lost(rank, loss) };
+                    process.protocol.handle(Input::Propose(verdict), &process.status);
+                }
+                Output::Failed(verdict) => {
                     self.processes[me.0].verdicts.push(verdict);
                     if self.exit_on_failure {
                         return self.end(me, Health::Left);

@@ -27,8 +27,9 @@ fn survivors_name_the_killed_rank_and_not_those_that_left_because_of_it() {
         let victim = cluster.any_rank();
         cluster.kill(victim);
         cluster.run_ticks(9);
-        let lost = Cause::Lost(victim, Loss::Closed);
-        assert!(cluster.causes().all(|cause| cause == Some(&lost)), "{cluster:?}");
+        let names_it =
+            |cause: Option<_>| matches!(cause, Some(&Cause::Lost(rank, _)) if rank == victim);
+        assert!(cluster.causes().all(names_it), "{cluster:?}");
     });
 }
 
@@ -37,7 +38,7 @@ fn a_verdict_that_only_some_heard_from_a_dying_hub_reaches_all_and_stands() {
     each_schedule(|cluster| {
         cluster.run_ticks(2);
         let cause = Cause::Broken { rank: Rank(0), reason: "it ran out of memory".into() };
-        let verdict = Verdict { context: ContextId::WORLD, from_call: 0, cause };
+        let verdict = Verdict { context: ContextId::WORLD, from_call: cluster.rng.u64(..2), cause };
         cluster.propose(Rank(0), verdict.clone());
         cluster.lose_some_messages_from(Rank(0));
         cluster.kill(Rank(0));
@@ -75,4 +76,50 @@ fn heartbeats_reveal_calls_that_share_no_link() {
         let mismatch = Cause::Mismatch(sides);
         assert!(cluster.causes().all(|cause| cause == Some(&mismatch)), "{cluster:?}");
     });
+}
+
+#[test]
+fn after_any_faults_every_rank_has_an_error_and_at_most_one_job_goes_on() {
+    for seed in 0..5000 {
+        let cluster = &mut Cluster::new(seed);
+        let mut only_kills = true;
+        for _ in 0..cluster.rng.usize(1..3) {
+            cluster.run_a_while();
+            let (victim, fault, size) = (cluster.any_rank(), cluster.rng.u8(..4), cluster.size());
+            let others = (0..size).map(Rank).filter(|&rank| rank != victim);
+            only_kills &= fault == 0;
+            match fault {
+                0 => cluster.kill(victim),
+                1 => cluster.freeze(victim),
+                2 => {
+                    let other = cluster.rng.choice(others.collect::<Vec<_>>()).unwrap();
+                    cluster.cut(victim, other);
+                }
+                _ => {
+                    let (mut near, far): (Vec<_>, Vec<_>) =
+                        others.enumerate().partition(|&(i, _)| i > 0 && cluster.rng.bool());
+                    near.push((0, victim));
+                    near.iter().for_each(|a| far.iter().for_each(|b| cluster.cut(a.1, b.1)));
+                }
+            }
+        }
+        for _ in 0..2 * cluster.size() {
+            cluster.run_ticks(PEER_TIMEOUT_TICKS + 5);
+            cluster.test_the_ways();
+        }
+        cluster.run_ticks(20);
+        assert!(cluster.causes().all(|cause| cause.is_some()), "a hang: {cluster:?}");
+
+        // Whoever waits for others must find them all there, waiting for the same.
+        let shrinks = cluster.shrinks();
+        let mut jobs: Vec<_> = shrinks.values().flatten().collect();
+        jobs.dedup();
+        let is_whole = |job: &&Vec<Rank>| {
+            job.iter()
+                .all(|rank| shrinks.get(rank).is_some_and(|s| s.as_ref().is_none_or(|s| s == *job)))
+        };
+        assert!(jobs.iter().all(is_whole), "a shrink hangs, seed {seed}: {shrinks:?}");
+        assert!(jobs.len() <= 1, "two jobs, seed {seed}: {shrinks:?}");
+        assert!(!only_kills || shrinks.values().all(Option::is_some), "seed {seed}: {shrinks:?}");
+    }
 }

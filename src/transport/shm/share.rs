@@ -61,7 +61,7 @@ impl<P: Peers> ActiveBoard<'_, P> {
 }
 
 /// The socket is new, so it has room.
-fn give(socket: &OwnedFd, peer: Rank, memory: &OwnedFd) -> Result<(), Fault> {
+fn give(socket: impl AsFd, peer: Rank, memory: &OwnedFd) -> Result<(), Fault> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     let rights = [memory.as_fd()];

@@ -33,6 +33,30 @@ fn every_collective_type_and_operation_is_right_on_gpu_nodes() {
 }
 
 #[test]
+fn messages_go_between_devices_and_hosts() {
+    let job = Job::of(|ctx| match ctx.rank() {
+        2 => crate::messages::check_ring(&ctx, &Host),
+        _ => crate::messages::check_ring(&ctx, &Computed::on(&ctx)?),
+    });
+    Machine::new().runs(&job).succeeds();
+}
+
+#[test]
+fn gradient_buckets_take_device_buffers() {
+    let job = Job::of(|ctx| {
+        let (memory, last) = (Computed::on(&ctx)?, ctx.rank() == 3);
+        let mut buckets =
+            tierce::GradientBuckets::new(&ctx, [("w", memory.hold(vec![9f32; 50_000])?)])?;
+        if !last {
+            buckets.gradient_mut(0)?.copy_from_host(&[4.0; 50_000])?;
+        }
+        assert!(buckets.finish()?[0].unwrap().to_vec()? == [3.0; 50_000]);
+        Ok(())
+    });
+    Machine::new().runs(&job).succeeds();
+}
+
+#[test]
 fn a_gpu_node_and_a_cpu_node_share_a_job() {
     let job = table_job(&[8, 40_008]).with("ON_HOST", "2 3");
     Machine::new().runs(&job).succeeds();

@@ -1,0 +1,79 @@
+//! The example as real processes, against PyTorch's result.
+
+use candle_core::{Device, Tensor, safetensors};
+use std::{
+    io::{BufRead, BufReader},
+    net::TcpListener,
+    process::{Child, Command, Stdio},
+};
+
+const DATA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/data");
+
+/// One process for each entry of `nodes`, which gives its node.
+fn start(nodes: &[usize], arguments: &[&str]) -> Vec<Child> {
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let rank = |(rank, node): (usize, &usize)| {
+        Command::new(env!("CARGO_BIN_EXE_digits"))
+            .arg("data-parallel")
+            .args(arguments)
+            .env_clear()
+            .envs(
+                [("RANK", rank), ("WORLD_SIZE", nodes.len()), ("MASTER_PORT", port.into())]
+                    .map(|(name, value)| (name, value.to_string())),
+            )
+            .envs([("MASTER_ADDR", "127.0.0.1"), ("TIERCE_TIMEOUT", "120")])
+            .env("TIERCE_IFACE", format!("127.0.0.{}", node + 1))
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap()
+    };
+    nodes.iter().enumerate().map(rank).collect()
+}
+
+/// Gives what they printed.
+fn succeed(ranks: Vec<Child>) -> String {
+    let outputs: Vec<_> = ranks.into_iter().map(|rank| rank.wait_with_output().unwrap()).collect();
+    assert!(outputs.iter().all(|output| output.status.success()), "{outputs:?}");
+    outputs.into_iter().map(|output| String::from_utf8(output.stdout).unwrap()).collect()
+}
+
+fn accuracy(printed: &str) -> f32 {
+    printed.split_once("test accuracy: ").unwrap().1.trim_end_matches(['%', '\n']).parse().unwrap()
+}
+
+#[test]
+fn thirty_steps_end_within_a_ten_thousandth_of_pytorch_on_any_layout() {
+    let folder = tempfile::tempdir().unwrap();
+    let (init, saved) = (format!("{DATA}/init.safetensors"), folder.path().join("model"));
+    let expected =
+        safetensors::load(format!("{DATA}/after-30-steps.safetensors"), &Device::Cpu).unwrap();
+    for nodes in [&[0][..], &[0, 0, 1, 1], &[0, 0, 0, 0, 1, 1, 2]] {
+        succeed(start(
+            nodes,
+            &["--init", &init, "--steps", "30", "--save", saved.to_str().unwrap()],
+        ));
+        let found = safetensors::load(&saved, &Device::Cpu).unwrap();
+        let furthest = |(name, expected): (&String, &Tensor)| {
+            let difference = (&found[name] - expected).unwrap();
+            difference.abs().unwrap().max_all().unwrap().to_scalar::<f32>().unwrap()
+        };
+        let furthest = expected.iter().map(furthest).max_by(f32::total_cmp).unwrap();
+        println!("{nodes:?}: {furthest:e}");
+        assert!(furthest < 1e-4 && found.len() == expected.len());
+    }
+}
+
+#[test]
+fn training_reaches_its_accuracy_through_the_death_of_rank_0() {
+    let mut ranks =
+        start(&[0, 0, 1, 1], &["--survive", "--init", &format!("{DATA}/init.safetensors")]);
+    let mut first = ranks.remove(0);
+    let mut progress = BufReader::new(first.stdout.take().unwrap());
+    progress.read_line(&mut String::new()).unwrap();
+    first.kill().and_then(|()| first.wait()).unwrap();
+    let printed = succeed(ranks);
+    assert!(
+        printed.contains("going on with ranks [1, 2, 3]") && accuracy(&printed) >= 88.0,
+        "{printed}"
+    );
+}

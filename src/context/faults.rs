@@ -1,0 +1,24 @@
+//! Ways to end a wait: an abort, the timeout, and a hook.
+
+use super::{HeterParallelContext, environment::FOR_EVER};
+use std::{sync::Arc, time::Duration};
+
+impl HeterParallelContext {
+    /// Fails this context on every member, with `reason`, unless it has failed already. Any thread
+    /// may call it. Groups made from the context go on.
+    pub fn abort(&self, reason: &str) {
+        self.membership.abort(reason);
+    }
+
+    /// Changes how long this rank's calls wait for live ranks, those in progress too. Contexts
+    /// derived from now on start with the same.
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.membership.set_timeout(timeout.min(FOR_EVER));
+    }
+
+    /// Has every long wait in this job call `hook` several times a second, on the waiting thread,
+    /// but never on one of the library's. An `Err` aborts the waiting context with that reason.
+    pub fn on_long_wait(&self, hook: impl Fn() -> Result<(), String> + Send + Sync + 'static) {
+        self.membership.job.set_hook(Arc::new(hook));
+    }
+}

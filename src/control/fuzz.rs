@@ -1,0 +1,77 @@
+//! What a peer's bytes can reach on the control path.
+
+use super::{
+    Token,
+    diagnosis::diagnose,
+    lobby::Lobby,
+    machine::random,
+    message::{Applicant, ContextId, Hello, Order, Report, Roster, Status},
+    protocol::{Calls, Input, Output, Protocol, TICK},
+    socket::{Socket, unix_address},
+};
+use crate::topology::Rank;
+use std::net::Ipv4Addr;
+
+impl Calls for Status {
+    fn status(&self, _: ContextId) -> Status {
+        *self
+    }
+
+    fn has_slept(&self, _: ContextId) -> bool {
+        self.slept_in.is_some()
+    }
+}
+
+/// As messages of every kind, from every offset, to a hub, a follower and a lobby.
+pub fn control_messages(bytes: &[u8]) {
+    let (status, members) = (Status::default(), [0, 1, 2].map(Rank));
+    let roster = Roster { job: 0, seats: Vec::new(), peer_timeout: 50 * TICK };
+    let mut protocols = [0, 1].map(|me| Protocol::new(Rank(me), 3, roster.peer_timeout, &status));
+    let mut give = |me: usize, input| {
+        protocols[me].handle(input, &status);
+        while let Some(output) = protocols[me].next_output() {
+            if let Output::Failed(verdict) | Output::Roll(verdict) = output {
+                assert!(
+                    !diagnose(&verdict.cause, "a call", &members, &roster).to_string().is_empty()
+                );
+            }
+        }
+    };
+    for me in [0, 1] {
+        give(me, Input::Open(ContextId::WORLD, members.into()));
+        give(me, Input::Followed(Rank(2)));
+    }
+    for rest in (0..bytes.len()).map(|start| &bytes[start..]) {
+        postcard::from_bytes::<Report>(rest)
+            .into_iter()
+            .for_each(|r| give(0, Input::Report(Rank(2), r)));
+        postcard::from_bytes::<Order>(rest)
+            .into_iter()
+            .for_each(|o| give(1, Input::Order(Rank(0), o)));
+        if rest.len() % 16 == 0 {
+            [0, 1].into_iter().for_each(|me| give(me, Input::Tick));
+        }
+        if let Ok(Hello::Join(guest)) = postcard::from_bytes(rest) {
+            let mut lobby =
+                Lobby::new(Applicant { rank: Rank(0), world_size: 2, ..*guest.clone() });
+            let _ = lobby.admit(*guest, Ipv4Addr::LOCALHOST.into());
+            assert!(!lobby.seats().is_empty());
+        }
+    }
+}
+
+/// As a caller's greeting and proof, which must be refused, and then as a message with its length.
+pub fn handshake(bytes: &[u8]) {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
+    runtime.block_on(async {
+        let address = unix_address(random()).unwrap();
+        let listener = Socket::listen(&address).unwrap();
+        let caller = Socket::connect(&address).await.unwrap();
+        let socket = listener.accept().await.unwrap();
+        caller.write_all(&[b"tierce", &bytes[..bytes.len().min(4096)]].concat()).await.unwrap();
+        let caller = caller.into_descriptor();
+        caller.shutdown(std::net::Shutdown::Write).unwrap();
+        assert!(Token::new("secret").answer(&socket).await.is_err());
+        let _ = socket.receive::<Hello>(&mut Vec::new()).await;
+    });
+}

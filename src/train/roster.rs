@@ -1,0 +1,30 @@
+//! Checks that all ranks have registered the same things, in the same order.
+
+use crate::{Error, ErrorKind, HeterParallelContext, ReduceOp, Result};
+
+fn broadcast_text(ctx: &HeterParallelContext, text: &str, root: usize) -> Result<String> {
+    let mut len = [text.len() as u64];
+    ctx.broadcast(&mut len, root)?;
+    let mut bytes = text.as_bytes().to_vec();
+    bytes.resize(len[0] as usize, 0);
+    ctx.broadcast(&mut bytes, root)?;
+    Ok(String::from_utf8_lossy(&bytes).into())
+}
+
+/// Each entry is one line. If some rank's differ from rank 0's, every rank hears the first that does.
+pub(super) fn agree(ctx: &HeterParallelContext, what: &str, entries: &[String]) -> Result<()> {
+    let own = entries.join("\n");
+    let first = broadcast_text(ctx, &own, 0)?;
+    let mut dissenter = [if own == first { u64::MAX } else { ctx.rank() as u64 }];
+    ctx.all_reduce(&mut dissenter, ReduceOp::Min)?;
+    let [rank] = dissenter;
+    if rank == u64::MAX {
+        return Ok(());
+    }
+    let other = broadcast_text(ctx, &own, rank as usize)?;
+    let same = first.lines().zip(other.lines()).take_while(|(a, b)| a == b).count();
+    let [ours, theirs] = [&first, &other].map(|text| text.lines().nth(same).unwrap_or("no more"));
+    let message =
+        format!("the ranks' {what} differ: rank 0 has {ours} where rank {rank} has {theirs}");
+    Err(Error::new(ErrorKind::Mismatch, vec![rank as usize], message))
+}
