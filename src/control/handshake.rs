@@ -1,7 +1,7 @@
 //! Both ends of a connection state their version, and prove the job's token without showing it.
 //!
-//! The listener greets with a challenge. The caller greets with its own and with its proof, so a
-//! stranger learns nothing to guess from. The listener then gives its proof, or zeros to refuse.
+//! Each greets with a challenge. The caller gives its proof first, so a stranger learns nothing to
+//! guess from. The listener then gives its proof, or zeros to refuse.
 
 use super::{
     machine::random,
@@ -86,10 +86,13 @@ impl Token {
         if socket.is_another_users() {
             return Err(Failure::User);
         }
-        let (listener, caller) = (Greeting::read(&socket).await?, Greeting::new());
-        let proof = self.proof("caller", &listener, &caller).finalize().into_bytes();
-        socket.write_all(&[bytes_of(&caller), &proof].concat()).await?;
+        // A listener that closes may forget a new connection in silence. Only a write finds that out.
+        let caller = Greeting::new();
+        socket.write_all(bytes_of(&caller)).await?;
+        let listener = Greeting::read(&socket).await?;
         listener.check_version()?;
+        let proof = self.proof("caller", &listener, &caller).finalize().into_bytes();
+        socket.write_all(&proof).await?;
         let mut answer = Proof::default();
         socket.read_exact(&mut answer).await?;
         self.proof("listener", &listener, &caller)
