@@ -2,9 +2,10 @@
 
 use super::{
     Board, Call, Fault, Lane, Link, Round, Shares, Trouble,
-    poll::{both, retry},
+    poll::{both, retry, until},
 };
 use crate::topology::Rank;
+use std::cell::Cell;
 
 impl<L: Link, B: Board> Call<'_, L, B> {
     /// At step `s`, each rank sends to the one `s` places after it, so no rank has two senders.
@@ -17,8 +18,13 @@ impl<L: Link, B: Board> Call<'_, L, B> {
         let Self { layout, me, link, board, .. } = *self;
         let (ranks, piece) = (layout.world_size(), self.workspace.sizes.piece);
         let is_near = |rank| layout.node_of(rank) == layout.node_of(me);
+        let steps_received = Cell::new(0);
         let send = async {
-            for to in (1..ranks).map(|step| Rank((me.0 + step) % ranks)) {
+            for (step, to) in (1..ranks).map(|step| (step, Rank((me.0 + step) % ranks))) {
+                // Many long flows at once overflow a link's queue, and then wait for timeouts.
+                if round.width > piece && !is_near(to) {
+                    until(|| steps_received.get() + 1 >= step).await;
+                }
                 for frame in input[round.input.range(to)].chunks(piece) {
                     retry(|| match is_near(to) {
                         true => board.post(Lane::To(layout.local_rank(to)), frame),
@@ -40,10 +46,11 @@ impl<L: Link, B: Board> Call<'_, L, B> {
                     })
                     .await?;
                 }
+                steps_received.set(steps_received.get() + 1);
             }
             Ok(())
         };
-        both(send, receive).await
+        both(receive, send).await
     }
 
     /// Checks that each rank will send this one the count that it expects. `heard` is scratch.
