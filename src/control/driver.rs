@@ -24,11 +24,8 @@ use std::{
 };
 use tokio::{
     sync::mpsc,
-    time::{MissedTickBehavior, sleep},
+    time::{Instant, sleep_until},
 };
-
-/// Between tests of the way to a rank that keeps a call waiting.
-const PING_PERIOD: Duration = Duration::from_millis(500);
 
 /// From this rank's contexts.
 pub(super) enum Command {
@@ -43,8 +40,9 @@ pub(super) enum Command {
     FindExited(Vec<Rank>, Sender<Rank>),
 }
 
-/// From the driver's own tasks.
 enum Event {
+    Command(Command),
+    Arrival(Socket, Hello),
     Input(Input),
     Dialled(Purpose, Rank, Dialled),
 }
@@ -95,22 +93,30 @@ pub(super) async fn drive(
         pinged: HashSet::new(),
         events: sender,
     };
-    let mut clock = tokio::time::interval_at(tokio::time::Instant::now() + TICK, TICK);
-    clock.set_missed_tick_behavior(MissedTickBehavior::Skip);
     driver.carry_out();
     early.into_iter().for_each(|(socket, hello)| driver.greet(socket, hello));
+    let mut last_tick = Instant::now();
     loop {
-        tokio::select! {
+        let ticks = driver.protocol.ticks_to_spare();
+        let event = tokio::select! {
             command = commands.recv() => match command {
                 None => return,
-                Some(command) => driver.obey(command),
+                Some(command) => Some(Event::Command(command)),
             },
-            Some(event) = events.recv() => match event {
-                Event::Input(input) => driver.handle(input),
-                Event::Dialled(purpose, peer, result) => driver.dialled(purpose, peer, result),
-            },
-            Some((socket, hello)) = arrivals.recv() => driver.greet(socket, hello),
-            _ = clock.tick() => driver.tick(),
+            Some(event) = events.recv() => Some(event),
+            Some((socket, hello)) = arrivals.recv() => Some(Event::Arrival(socket, hello)),
+            () = sleep_until(last_tick + TICK * ticks) => None,
+        };
+        // Ticks beyond those planned were lost to a suspension, and are not made up for.
+        let due = last_tick.elapsed().div_duration_f64(TICK) as u32;
+        (0..due.min(ticks)).for_each(|_| driver.tick());
+        last_tick += TICK * due;
+        match event {
+            Some(Event::Command(command)) => driver.obey(command),
+            Some(Event::Arrival(socket, hello)) => driver.greet(socket, hello),
+            Some(Event::Input(input)) => driver.handle(input),
+            Some(Event::Dialled(purpose, peer, result)) => driver.dialled(purpose, peer, result),
+            None => {}
         }
     }
 }
@@ -285,12 +291,6 @@ impl Driver {
             (self.shared.clone(), self.token.clone(), self.events.clone(), self.me.rank);
         tokio::spawn(async move {
             let outcome = dial(&token, &shared.roster, me, peer, purpose).await;
-            if matches!(
-                (purpose, &outcome),
-                (Purpose::Ping, Dialled::Connected(_) | Dialled::Refused(_))
-            ) {
-                sleep(PING_PERIOD).await;
-            }
             let _ = events.send(Event::Dialled(purpose, peer, outcome)).await;
         });
     }

@@ -4,7 +4,7 @@ use super::{
     Membership,
     driver::Command,
     job::Role,
-    message::{Cause, Loss, Purpose},
+    message::{Cause, ContextId, Loss, Purpose},
 };
 use crate::{
     collectives::{Fault, Signature, Trouble},
@@ -28,7 +28,7 @@ const JOIN_GRACE: Duration = Duration::from_millis(400);
 impl Membership {
     fn has_departed(&self, peer: Rank) -> bool {
         let peer = self.members()[peer.0];
-        self.job.shared.is_gone(peer) || self.watch.state().departed.contains(&peer)
+        self.job.shared.is_gone(peer) || self.watch.state().departed.contains_key(&peer)
     }
 
     /// A wait is logged after the peer timeout, and then at twice the interval each time.
@@ -36,17 +36,16 @@ impl Membership {
         idle >= self.job.shared.roster.peer_timeout.saturating_mul(1 << times_logged.min(20))
     }
 
-    /// A member that has heard of a loss may never come to a new context, and would hide that loss
+    /// A member that has heard of a loss may never come to a derived context, and would hide that loss
     /// from those who wait for it. So once one is gone, a join has only a moment to end.
-    fn check_joiners(&self) -> Result<(), Fault> {
-        let gone = (0..self.members().len())
-            .map(Rank)
-            .find(|&rank| self.job.is_gone(self.members()[rank.0]));
-        match gone {
-            Some(rank) if self.first_missed.get_or_init(Instant::now).elapsed() > JOIN_GRACE => {
-                Err(Trouble::Closed(rank).into())
-            }
-            _ => Ok(()),
+    fn check_joiners(&self, idle: Duration) -> Result<(), Fault> {
+        let never_came = |rank: &Rank| {
+            self.job.is_gone(*rank) && self.watch.state().departed.get(rank) != Some(&Loss::Left)
+        };
+        let Some(place) = self.members().iter().position(never_came) else { return Ok(()) };
+        match idle.min(self.first_missed.get_or_init(Instant::now).elapsed()) > JOIN_GRACE {
+            true => Err(Trouble::Closed(Rank(place)).into()),
+            false => Ok(()),
         }
     }
 
@@ -134,8 +133,8 @@ impl Peers for Arc<Membership> {
         self.watch.slept.store(true, Relaxed);
         self.check(call.number)?;
         self.job.interruption(idle).map_or(Ok(()), |reason| Err(Trouble::Aborted(reason)))?;
-        if call.number == 0 {
-            self.check_joiners()?;
+        if call.number == 0 && self.id() != ContextId::WORLD {
+            self.check_joiners(idle)?;
         }
         sockets.for_each(|peer| self.note_suspect(peer, idle));
         let [logged_call, times_logged] = &self.logged;

@@ -4,7 +4,7 @@ use super::message::{ContextId, Loss, Status, Verdict};
 use crate::{collectives::Signature, topology::Rank};
 use rustix::event::{EventfdFlags, eventfd};
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     io,
     os::fd::OwnedFd,
     sync::{
@@ -36,7 +36,7 @@ pub(super) struct State {
     pub verdict: Option<Verdict>,
     /// The first call that some member will never enter, and why.
     pub bound: Option<(u64, Rank, Loss)>,
-    pub departed: HashSet<Rank>,
+    pub departed: HashMap<Rank, Loss>,
     pub dialled: HashSet<Rank>,
     /// Ranks whose sockets have kept a call waiting, so that the way to them should be tested.
     pub suspects: Vec<Rank>,
@@ -80,7 +80,7 @@ impl Watch {
     /// `rank` has left. That is a fault only for a call that needs it.
     pub fn depart(&self, rank: Rank, from_call: u64, loss: Loss) {
         let mut state = self.state();
-        state.departed.insert(rank);
+        state.departed.insert(rank, loss);
         if state.bound.is_none_or(|(known, ..)| from_call < known) {
             state.bound = Some((from_call, rank, loss));
         }

@@ -315,3 +315,9 @@ fn ranks_can_meet_through_a_store_whatever_addresses_rank_0_has() {
     let Some(text) = in_namespaces(&job, &script) else { return };
     assert_eq!(text.matches("on one of 2 nodes").count(), 4, "{text}");
 }
+
+#[test]
+fn many_ranks_may_leave_while_the_last_are_still_joining() {
+    let job = Job::of(|ctx| ctx.group(&(0..ctx.world_size()).collect::<Vec<_>>()).map(drop));
+    job.on(&[1; 200]).succeeds();
+}

@@ -106,6 +106,15 @@ impl Hub {
         }
     }
 
+    pub fn is_calm(&self) -> bool {
+        let is_well = |(rank, follower): (usize, &Follower)| {
+            follower.attached && follower.silence <= 2 * self.pace.beat
+                || self.facts.is_gone(Rank(rank))
+        };
+        let has_cases = self.cases.len() + self.inquiries.len() > 0;
+        !has_cases && (self.office.is_none() || self.followers.iter().enumerate().all(is_well))
+    }
+
     pub fn take_office(&mut self, me: Rank, known: &Facts, said: &mut Said) {
         self.office = Some(0);
         self.followers[me.0].attached = true;

@@ -58,6 +58,11 @@ impl Member {
         &self.facts
     }
 
+    pub fn ticks_to_spare(&self) -> u32 {
+        let is_calm = self.proposals.is_empty() && self.silence <= 2 * self.pace.beat;
+        if is_calm { self.pace.beat - self.ticks % self.pace.beat } else { 1 }
+    }
+
     pub fn has_left(&self, context: ContextId) -> bool {
         self.leaving.contains_key(&context) || self.facts.has_left(context, self.me)
     }
@@ -91,7 +96,9 @@ impl Member {
         };
         if !self.facts.covers(&verdict) && !self.proposals.iter().any(covers) {
             said.push_back(Output::Report(Report::Propose(verdict.clone())));
-            self.proposals.push((verdict, 0));
+            // After a silence the hub may be out of reach too, and much time has gone already.
+            let is_late = matches!(verdict.cause, Cause::Lost(_, Loss::Silent));
+            self.proposals.push((verdict, if is_late { HUB_PATIENCE / 2 } else { 0 }));
         }
     }
 
@@ -127,8 +134,8 @@ impl Member {
             }
         }
         self.proposals.iter_mut().for_each(|(_, age)| *age += 1);
-        while self.proposals.first().is_some_and(|(_, age)| *age > HUB_PATIENCE) {
-            let (mut verdict, _) = self.proposals.remove(0);
+        while let Some(due) = self.proposals.iter().position(|(_, age)| *age > HUB_PATIENCE) {
+            let (mut verdict, _) = self.proposals.remove(due);
             // Only the hub can tell who is missing, and its silence shows that it is.
             if let (Cause::Stalled { present, .. }, Some(all)) =
                 (&mut verdict.cause, self.contexts.get(&verdict.context))

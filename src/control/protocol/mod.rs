@@ -130,6 +130,12 @@ impl Protocol {
         self.route(calls);
     }
 
+    /// How many ticks may come together. While all is well nothing happens between beats, so an
+    /// idle job seldom wakes.
+    pub fn ticks_to_spare(&self) -> u32 {
+        if self.hub.is_calm() { self.member.ticks_to_spare() } else { 1 }
+    }
+
     pub fn has_left(&self, context: ContextId) -> bool {
         self.member.has_left(context)
     }
