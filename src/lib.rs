@@ -23,6 +23,7 @@ mod error;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
+mod observe;
 mod topology;
 mod train;
 mod transport;
@@ -35,5 +36,6 @@ pub use device::{Device, DeviceSlice, Stream};
 pub use element::{Element, ReduceOp, Reduction, Wire};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
+pub use observe::Counters;
 pub use topology::ParallelStrategy;
 pub use train::GradientBuckets;

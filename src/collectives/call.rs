@@ -122,14 +122,16 @@ impl<L: Link, B: Board> Call<'_, L, B> {
         let Workspace { scratch, frames, agendas: [posts, takes, sends, receives], .. } =
             self.workspace;
         let progress = &Progress::default();
-        let inside_nodes = stage.run(progress, [posts, takes]);
+        let inside_nodes = self.link.timed("node stage", stage.run(progress, [posts, takes]));
         if self.layout.node_count() == 1 {
             return inside_nodes.await;
         }
         let [outgoing, incoming] = frames.each_mut().map(|frame| Codec::new(task.wire, frame));
         let ring = Ring { plan, progress, link: self.link, stage, reducer: &task.reducer };
-        let between_nodes =
-            both(ring.send(sends, outgoing), ring.receive(receives, incoming, scratch));
+        let between_nodes = both(
+            self.link.timed("ring out", ring.send(sends, outgoing)),
+            self.link.timed("ring in", ring.receive(receives, incoming, scratch)),
+        );
         both(inside_nodes, between_nodes).await
     }
 }

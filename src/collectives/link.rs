@@ -46,6 +46,15 @@ pub(crate) type Step<T = ()> = Poll<Result<T, Fault>>;
 pub(crate) trait Link {
     fn send(&self, to: Rank, frame: &[u8]) -> Step;
     fn recv(&self, from: Rank, frame: &mut [u8]) -> Step;
+
+    /// Runs one stage of the pipeline, and shows it in the timeline if there is one.
+    async fn timed(
+        &self,
+        _stage: &'static str,
+        work: impl Future<Output = Result<(), Fault>>,
+    ) -> Result<(), Fault> {
+        work.await
+    }
 }
 
 /// Whom a frame on a [`Board`] is for.

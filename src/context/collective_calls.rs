@@ -16,7 +16,7 @@ use crate::{
 impl HeterParallelContext {
     /// Waits until every rank has called it.
     pub fn barrier(&self) -> Result<()> {
-        self.queue.engine().barrier()
+        self.queue.engine()?.barrier()
     }
 
     /// Replaces `data` with its element-wise reduction over all ranks.
@@ -27,7 +27,7 @@ impl HeterParallelContext {
         data: &mut (impl BufferMut<T> + ?Sized),
         op: impl Into<Reduction>,
     ) -> Result<()> {
-        self.queue.engine().all_reduce(data.output(), op.into())
+        self.queue.engine()?.all_reduce(data.output(), op.into())
     }
 
     /// As [`all_reduce`](Self::all_reduce), but leaves `input` as it was.
@@ -37,13 +37,13 @@ impl HeterParallelContext {
         output: &mut (impl BufferMut<T> + ?Sized),
         op: impl Into<Reduction>,
     ) -> Result<()> {
-        self.queue.engine().all_reduce_into(Some(input.input()), output.output(), op.into())
+        self.queue.engine()?.all_reduce_into(Some(input.input()), output.output(), op.into())
     }
 
     /// Replaces each of `tensors` with its mean over all ranks, in one bucket rather than one call
     /// each. `f16` and `bf16` are widened to `f32` for the whole way, and rounded once.
     pub fn average<T: Element>(&self, tensors: &mut [impl BufferMut<T>]) -> Result<()> {
-        self.queue.engine().average(tensors)
+        self.queue.engine()?.average(tensors)
     }
 
     /// Replaces `data` with that of rank `root`.
@@ -52,7 +52,7 @@ impl HeterParallelContext {
         data: &mut (impl BufferMut<T> + ?Sized),
         root: usize,
     ) -> Result<()> {
-        self.queue.engine().broadcast(data.output(), root)
+        self.queue.engine()?.broadcast(data.output(), root)
     }
 
     /// Replaces the `data` of rank `root` with the reduction over all ranks. The others' stay.
@@ -62,7 +62,7 @@ impl HeterParallelContext {
         op: impl Into<Reduction>,
         root: usize,
     ) -> Result<()> {
-        self.queue.engine().reduce(data.output(), op.into(), root)
+        self.queue.engine()?.reduce(data.output(), op.into(), root)
     }
 
     /// Fills `output` with every rank's `input`, in rank order.
@@ -71,7 +71,7 @@ impl HeterParallelContext {
         input: &(impl Buffer<T> + ?Sized),
         output: &mut (impl BufferMut<T> + ?Sized),
     ) -> Result<()> {
-        self.queue.engine().all_gather(Some(input.input()), output.output())
+        self.queue.engine()?.all_gather(Some(input.input()), output.output())
     }
 
     /// As [`all_gather`](Self::all_gather), with this rank's input already in its share of `data`.
@@ -79,7 +79,7 @@ impl HeterParallelContext {
         &self,
         data: &mut (impl BufferMut<T> + ?Sized),
     ) -> Result<()> {
-        self.queue.engine().all_gather(None, data.output())
+        self.queue.engine()?.all_gather(None, data.output())
     }
 
     /// As [`all_gather`](Self::all_gather), where rank `r` has `counts[r]` elements.
@@ -89,7 +89,7 @@ impl HeterParallelContext {
         output: &mut (impl BufferMut<T> + ?Sized),
         counts: &[usize],
     ) -> Result<()> {
-        self.queue.engine().all_gather_varying(input.input(), output.output(), counts)
+        self.queue.engine()?.all_gather_varying(input.input(), output.output(), counts)
     }
 
     /// Fills `output` with this rank's equal share of the reduction of every rank's `input`.
@@ -99,7 +99,7 @@ impl HeterParallelContext {
         output: &mut (impl BufferMut<T> + ?Sized),
         op: impl Into<Reduction>,
     ) -> Result<()> {
-        self.queue.engine().reduce_scatter(input.input(), output.output(), op.into())
+        self.queue.engine()?.reduce_scatter(input.input(), output.output(), op.into())
     }
 
     /// Sends equal share `r` of `input` to rank `r`, and fills share `r` of `output` from rank `r`.
@@ -108,7 +108,7 @@ impl HeterParallelContext {
         input: &(impl Buffer<T> + ?Sized),
         output: &mut (impl BufferMut<T> + ?Sized),
     ) -> Result<()> {
-        self.queue.engine().all_to_all(input.input(), output.output())
+        self.queue.engine()?.all_to_all(input.input(), output.output())
     }
 
     /// As [`all_to_all`](Self::all_to_all), with `sent[r]` elements to rank `r` and `expected[r]`
@@ -120,7 +120,7 @@ impl HeterParallelContext {
         sent: &[usize],
         expected: &[usize],
     ) -> Result<()> {
-        self.queue.engine().all_to_all_varying((input.input(), sent), (output.output(), expected))
+        self.queue.engine()?.all_to_all_varying((input.input(), sent), (output.output(), expected))
     }
 
     /// Fills the `output` of rank `root` with every rank's `input`. The others' may be empty.
@@ -130,7 +130,7 @@ impl HeterParallelContext {
         output: &mut (impl BufferMut<T> + ?Sized),
         root: usize,
     ) -> Result<()> {
-        self.queue.engine().gather(input.input(), output.output(), root)
+        self.queue.engine()?.gather(input.input(), output.output(), root)
     }
 
     /// Fills `output` with this rank's share of the `input` of rank `root`. The others' may be empty.
@@ -140,6 +140,6 @@ impl HeterParallelContext {
         output: &mut (impl BufferMut<T> + ?Sized),
         root: usize,
     ) -> Result<()> {
-        self.queue.engine().scatter(input.input(), output.output(), root)
+        self.queue.engine()?.scatter(input.input(), output.output(), root)
     }
 }

@@ -2,7 +2,7 @@
 
 use super::messages::Mail;
 use crate::{
-    control::{Membership, spawn_background},
+    control::{HOOK_PERIOD, Membership, spawn_background},
     error::{Error, Result},
     topology::Rank,
     transport::Post,
@@ -12,6 +12,7 @@ use std::{
     sync::{Arc, Mutex, PoisonError, mpsc},
     task::{Context, Poll, Waker},
     thread::JoinHandle,
+    time::{Duration, Instant},
 };
 
 /// A started message. Its future is not `Send`, so it is built on the thread that polls it.
@@ -72,6 +73,14 @@ impl Drop for Courier {
         match self.thread.get_mut().unwrap_or_else(PoisonError::into_inner).take() {
             Some((sender, thread)) if self.mail.post.peers.job.origin.is_here() => {
                 drop(sender);
+                let mut consulted = Instant::now();
+                while !thread.is_finished() {
+                    std::thread::sleep(Duration::from_micros(100).max(consulted.elapsed() / 4));
+                    if consulted.elapsed() > HOOK_PERIOD {
+                        self.mail.post.peers.consult_hook();
+                        consulted = Instant::now();
+                    }
+                }
                 let _ = thread.join();
             }
             inherited => std::mem::forget(inherited),

@@ -2,12 +2,10 @@
 
 use super::{Options, interface, log};
 use crate::{
-    control::Venue,
     element::Wire,
     error::{Error, Result},
-    topology::{Host, MAX_RANKS, Rank},
 };
-use std::{ffi::OsString, net::IpAddr, time::Duration};
+use std::{ffi::OsString, net::IpAddr, path::PathBuf, time::Duration};
 
 const DEFAULT_PORT: u16 = 29500;
 /// Longer timeouts, infinity included, are cut to this, which no clock overflows on.
@@ -20,23 +18,46 @@ pub(super) struct Settings {
     pub peer_timeout: Duration,
     pub token: String,
     pub wire: Wire,
+    pub trace: Option<PathBuf>,
     pub log: tracing::Dispatch,
 }
 
 type Lookup = dyn Fn(&str) -> Option<OsString>;
 
-pub(super) struct Environment(Box<Lookup>);
+/// With the number of the process's parent.
+pub(super) struct Environment(Box<Lookup>, Option<u32>);
 
 impl Environment {
     pub fn of_process() -> Self {
-        Self(Box::new(|name| std::env::var_os(name)))
+        Self(Box::new(|name| std::env::var_os(name)), Some(std::os::unix::process::parent_id()))
     }
 
-    fn text(&self, name: &str) -> Option<String> {
+    /// What the parent was started with, and then its parent, for as far as they can be read.
+    pub fn ancestors(&self) -> impl Iterator<Item = Self> {
+        let of = |process: Option<u32>| {
+            let read = |file| {
+                std::fs::read(format!("/proc/{}/{file}", process?))
+                    .ok()
+                    .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+            };
+            let (variables, status) = (read("environ")?, read("status")?);
+            let parent =
+                status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok());
+            let lookup = move |name: &str| {
+                variables
+                    .split('\0')
+                    .find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.into()))
+            };
+            Some(Self(Box::new(lookup), parent))
+        };
+        std::iter::successors(of(self.1), move |child| of(child.1))
+    }
+
+    pub fn text(&self, name: &str) -> Option<String> {
         Some(self.0(name)?.to_string_lossy().trim().to_owned()).filter(|text| !text.is_empty())
     }
 
-    fn parsed<T>(
+    pub fn parsed<T>(
         &self,
         name: &str,
         expected: &str,
@@ -86,40 +107,13 @@ impl Environment {
                     self.parsed("TIERCE_WIRE", "exact, bf16 or int8", wire)?.unwrap_or_default()
                 }
             },
+            trace: options.trace.or_else(|| self.text("TIERCE_TRACE").map(PathBuf::from)),
             log: log::dispatch(filter.as_deref())
                 .ok_or_else(|| bad("TIERCE_LOG", &filter.unwrap_or_default(), log::EXPECTED))?,
         })
     }
 
-    /// This process's rank, the world's size, and where to find rank 0.
-    pub fn placement(&self, port: Option<u16>) -> Result<(Rank, usize, Venue)> {
-        let sizes = format!("a number from 1 to {MAX_RANKS}");
-        let size = |text: &str| text.parse().ok().filter(|size| (1..=MAX_RANKS).contains(size));
-        let size = self.parsed("WORLD_SIZE", &sizes, size)?;
-        let world_size = size.unwrap_or(1);
-        let ranks = match size {
-            Some(size) => format!("a number from 0 to {}, as WORLD_SIZE is {size}", size - 1),
-            None => "0, as WORLD_SIZE is not set".into(),
-        };
-        let rank = self
-            .parsed("RANK", &ranks, |text| text.parse().ok().filter(|&rank| rank < world_size))?;
-        let host =
-            self.parsed("MASTER_ADDR", "a host's name or IP address, without a port", Host::parse)?;
-        let required = |name| {
-            Error::invalid(format!(
-                "{name} is not set, but WORLD_SIZE is {world_size}: expected RANK, and rank 0's address in MASTER_ADDR"
-            ))
-        };
-        let (rank, host) = match (rank, host) {
-            _ if world_size == 1 => (0, Host::localhost()),
-            (None, _) => return Err(required("RANK")),
-            (_, None) => return Err(required("MASTER_ADDR")),
-            (Some(rank), Some(host)) => (rank, host),
-        };
-        Ok((Rank(rank), world_size, Venue::Master(host, self.master_port(port)?)))
-    }
-
-    fn master_port(&self, option: Option<u16>) -> Result<u16> {
+    pub fn master_port(&self, option: Option<u16>, may_be_held: bool) -> Result<u16> {
         let (own, master) =
             (self.port("TIERCE_PORT")?, self.port("MASTER_PORT")?.unwrap_or(DEFAULT_PORT));
         let held = self
@@ -128,32 +122,44 @@ impl Environment {
         match option.or(own) {
             Some(0) => Err(bad("the option for TIERCE_PORT", "0", "a port from 1 to 65535")),
             Some(port) => Ok(port),
-            None if held => Ok(master.checked_add(1).unwrap_or(master - 1)),
+            None if held && may_be_held => Ok(master.checked_add(1).unwrap_or(master - 1)),
             None => Ok(master),
         }
     }
 
     /// Tells this try at this job from others, as far as the launcher does.
     pub fn identity(&self) -> String {
-        let names = ["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"];
+        let names = [
+            "TORCHELASTIC_RUN_ID",
+            "TORCHELASTIC_RESTART_COUNT",
+            "SLURM_RESTART_COUNT",
+            "TIERCE_RESTART_COUNT",
+        ];
         let known = names.iter().filter_map(|name| Some(format!("{name}={}", self.text(name)?)));
         known.collect::<Vec<_>>().join(" ")
     }
 }
 
-fn bad(name: &str, value: &str, expected: &str) -> Error {
+pub(super) fn bad(name: &str, value: &str, expected: &str) -> Error {
     Error::invalid(format!("{name} is {value:?}: expected {expected}"))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{
+        control::Venue,
+        topology::{Host, Rank},
+    };
 
     fn read(variables: &'static str) -> Result<(Rank, usize, Venue, Settings)> {
-        let environment = Environment(Box::new(move |name| {
-            let mut pairs = variables.split(',').filter_map(|pair| pair.split_once('='));
-            pairs.find(|pair| pair.0 == name).map(|pair| pair.1.into())
-        }));
+        let environment = Environment(
+            Box::new(move |name| {
+                let mut pairs = variables.split(',').filter_map(|pair| pair.split_once('='));
+                pairs.find(|pair| pair.0 == name).map(|pair| pair.1.into())
+            }),
+            None,
+        );
         let (rank, world_size, venue) = environment.placement(None)?;
         Ok((rank, world_size, venue, environment.settings(Options::default())?))
     }
@@ -180,6 +186,35 @@ mod tests {
             let message = read(variables).err().unwrap().to_string();
             assert!(message.starts_with(expected), "{message}");
         }
+    }
+
+    #[test]
+    fn each_launchers_variables_give_a_place() {
+        const BATCH: &str = "SLURM_PROCID=0,SLURM_NTASKS=8,ENVIRONMENT=BATCH,MASTER_ADDR=m";
+        for (variables, expected) in [
+            ("OMPI_COMM_WORLD_RANK=1,OMPI_COMM_WORLD_SIZE=3,MASTER_ADDR=m", (1, 3, "m")),
+            (
+                "PMI_RANK=2,PMI_SIZE=3,MASTER_ADDR=m,SLURM_PROCID=1,SLURM_STEP_NUM_TASKS=2",
+                (2, 3, "m"),
+            ),
+            (
+                "SLURM_PROCID=5,SLURM_STEP_NUM_TASKS=6,SLURM_NTASKS=9,SLURM_STEP_NODELIST=n[07-09]",
+                (5, 6, "n07"),
+            ),
+            (
+                "RANK=3,WORLD_SIZE=4,MASTER_ADDR=m,SLURM_PROCID=1,SLURM_STEP_NUM_TASKS=2",
+                (3, 4, "m"),
+            ),
+            (BATCH, (0, 1, "localhost")),
+        ] {
+            let (rank, size, Venue::Master(host, _), _) = read(variables).unwrap() else {
+                panic!()
+            };
+            assert_eq!((rank.0, size, &*host.to_string()), expected);
+        }
+        let inside_a_step =
+            "PMI_RANK=2,PMI_SIZE=3,SLURM_PROCID=1,SLURM_STEP_NUM_TASKS=2,SLURM_STEP_NODELIST=n";
+        assert!(read(inside_a_step).err().unwrap().to_string().contains("set MASTER_ADDR to"));
     }
 
     #[test]

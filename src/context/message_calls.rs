@@ -6,7 +6,7 @@ use super::{
     messages::{Mail, Ticket},
 };
 use crate::{
-    collectives::{Trouble, both},
+    collectives::{Fault, Trouble, both},
     element::{DType, Element},
     error::Result,
     transport::check_soon,
@@ -120,7 +120,7 @@ impl HeterParallelContext {
     }
 
     /// Waits up to `limit` for a message that no receive has taken, and leaves it there. `None`
-    /// stands for any sender, or any tag.
+    /// stands for any sender, or any tag. As in a receive, a sender that has left is a lost rank.
     pub fn probe(
         &self,
         from: impl Into<Option<usize>>,
@@ -144,7 +144,7 @@ impl HeterParallelContext {
             check_soon(Some(limit - idle), idle);
             Poll::Pending
         });
-        Ok(found.map_err(|fault| mail.settle("probe", fault))?.map(|offer| {
+        Ok(found.map_err(|fault: Fault| mail.settle("probe", *fault))?.map(|offer| {
             let label = offer.label;
             Envelope {
                 from: offer.from.0,

@@ -6,6 +6,7 @@ use crate::{
     control::Membership,
     device::{Event, Region, Shuttle, Span},
     error::{Error, Result},
+    observe::Meter,
     topology::Rank,
     transport::{Direction, LETTER_BYTES, Label, Offer, Post, check_soon},
 };
@@ -81,17 +82,44 @@ impl Mail {
         Ok(Ticket { id: self.post.expect(peer, tag), peer, direction: Direction::Incoming, label })
     }
 
-    pub fn settle(&self, title: &str, fault: Fault) -> Error {
-        self.post.peers.settle_other(title, *fault)
+    pub fn settle(&self, title: &str, trouble: Trouble) -> Error {
+        self.post.peers.settle_other(title, trouble)
     }
 
     pub async fn send(&self, ticket: Ticket, data: Input<'_>) -> Result<()> {
-        self.try_send(ticket, data).await.map_err(|fault| self.settle(ticket.title(), fault))
+        let start = Instant::now();
+        self.try_send(ticket, data).await.map_err(|fault| self.settle(ticket.title(), *fault))?;
+        self.record(ticket, ticket.peer.unwrap_or(self.me), start);
+        Ok(())
     }
 
     /// Gives the sender.
     pub async fn receive(&self, ticket: Ticket, data: Output<'_>) -> Result<usize> {
-        self.try_receive(ticket, data).await.map_err(|fault| self.settle(ticket.title(), fault))
+        let start = Instant::now();
+        let from = self
+            .try_receive(ticket, data)
+            .await
+            .map_err(|fault| self.settle(ticket.title(), *fault))?;
+        self.record(ticket, Rank(from), start);
+        Ok(from)
+    }
+
+    /// All of a message's time counts as a wait for its peer.
+    fn record(&self, ticket: Ticket, peer: Rank, start: Instant) {
+        let (membership, Label { tag, bytes, .. }) = (&self.post.peers, ticket.label);
+        let meters = &membership.meters[peer.0];
+        let meter: &Meter =
+            if ticket.direction == Direction::Outgoing { &meters.sent } else { &meters.received };
+        meter.add_from_any_thread(bytes);
+        meters.waited_nanos.add_from_any_thread(start.elapsed().as_nanos() as usize);
+        if membership.span_start().is_some() {
+            membership.span(
+                "messages",
+                ticket.title(),
+                &format!("{bytes} bytes, tag {tag}, {peer}"),
+                start,
+            );
+        }
     }
 
     async fn try_send(&self, ticket: Ticket, data: Input<'_>) -> Result<(), Fault> {

@@ -10,6 +10,7 @@ mod environment;
 mod faults;
 mod host_slice;
 mod interface;
+mod launchers;
 mod log;
 mod message_calls;
 mod messages;
@@ -32,6 +33,7 @@ pub use store::Store;
 use crate::{
     control::{ContextId, Invitation, Job, Membership, Token, Venue},
     error::Result,
+    observe::{Counters, Meters},
     topology::{Layout, ParallelStrategy, Rank},
 };
 use attachment::Attachment;
@@ -40,7 +42,11 @@ use derived::Lineage;
 use engine::{Engine, Fittings};
 use environment::Environment;
 use queue::Queue;
-use std::{fmt, net::IpAddr, sync::Arc};
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 /// This process's part in a job: the ranks that it reduces with, and the links to them.
 ///
@@ -85,8 +91,9 @@ impl HeterParallelContext {
         Self::join(rank, world_size, Venue::Listed(strategy.endpoints), options, |_, _| Ok(()))
     }
 
-    /// Joins the job that a launcher has described in `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and
-    /// `MASTER_PORT`, and waits for its other ranks. Without a launcher, it is a world of one.
+    /// Joins the job that a launcher has described, and waits for its other ranks. That may be
+    /// `tierce run`, `torchrun`, `mpirun`, `srun`, Paddle's, or any that sets `RANK`, `WORLD_SIZE`
+    /// and `MASTER_ADDR`. Without a launcher, it is a world of one.
     ///
     /// # Errors
     /// If a variable is bad, rank 0's port is busy, or some rank has not come within the timeout.
@@ -121,6 +128,7 @@ impl HeterParallelContext {
             peer_timeout: settings.peer_timeout,
         };
         let job = Job::join(invitation, settings.log, |port| listening(port, settings.interface))?;
+        settings.trace.iter().try_for_each(|folder| job.start_trace(folder))?;
         let local_rank =
             Layout::by_key(job.seats().iter().map(|seat| seat.address.ip())).local_rank(rank);
         let members = (0..world_size).map(Rank).collect();
@@ -170,6 +178,16 @@ impl HeterParallelContext {
     /// The number of nodes, which is the number of distinct IP addresses.
     pub fn node_count(&self) -> usize {
         self.nodes.node_count()
+    }
+
+    /// Where each rank listens. Those with one IP address form a node.
+    pub fn endpoints(&self) -> Vec<SocketAddr> {
+        self.membership.seats().iter().map(|seat| seat.address).collect()
+    }
+
+    /// For each rank, the bytes that this one has exchanged with it, and how long it has waited for it.
+    pub fn counters(&self) -> Vec<Counters> {
+        self.membership.meters.iter().map(Meters::read).collect()
     }
 }
 

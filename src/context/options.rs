@@ -1,7 +1,7 @@
 //! Settings that a program can give in place of variables.
 
 use crate::element::Wire;
-use std::{fmt, time::Duration};
+use std::{fmt, path::PathBuf, time::Duration};
 
 /// The GPU to use, and a twin for each `TIERCE_` variable. One that is set overrides its variable.
 ///
@@ -32,6 +32,8 @@ pub struct Options {
     pub token: Option<String>,
     /// `TIERCE_WIRE`: how large sums and means of `f32` travel between nodes. Exact by default.
     pub wire: Option<Wire>,
+    /// `TIERCE_TRACE`: a folder for a timeline of all ranks' calls. None by default.
+    pub trace: Option<PathBuf>,
     /// `TIERCE_LOG`: what goes to standard error, such as `debug` or `tierce::control=info`. By
     /// default, warnings, or everything to the program's own `tracing` subscriber if it has one.
     pub log: Option<String>,
@@ -47,6 +49,7 @@ impl fmt::Debug for Options {
             .field("port", &self.port)
             .field("timeout", &self.timeout)
             .field("peer_timeout", &self.peer_timeout)
+            .field("trace", &self.trace)
             .field("log", &self.log)
             .finish_non_exhaustive()
     }

@@ -95,12 +95,13 @@ impl Queue {
 
     /// For a blocking call, which runs on its caller's thread, after those already started.
     #[inline]
-    pub fn engine(&self) -> MutexGuard<'_, Engine> {
+    pub fn engine(&self) -> Result<MutexGuard<'_, Engine>> {
+        self.membership.job.check_origin()?;
         if self.tally.unfinished.load(Ordering::Relaxed) > 0 {
             // The engine has any failure too.
             let _ = self.tally.wait(&self.membership, |counts| counts.finished);
         }
-        lock(&self.engine)
+        Ok(lock(&self.engine))
     }
 
     /// Waits until every started call has queued its last stage. Fails if one of them has failed.

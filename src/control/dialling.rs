@@ -14,6 +14,8 @@ pub(super) enum Dialled {
     Connected(Socket),
     /// Every rank listens before it joins, so this is final.
     Refused(String),
+    /// This rank is out of descriptors.
+    Exhausted,
     /// Nothing came back for longer than the peer timeout.
     Silent,
 }
@@ -45,7 +47,11 @@ pub(super) async fn dial(
     // A little longer than a silent rank takes to be noticed, which is the better diagnosis.
     let patience = roster.peer_timeout.saturating_add(4 * TICK);
     tokio::select! {
-        outcome = attempts => outcome.map_or_else(|failure| Dialled::Refused(failure.to_string()), Dialled::Connected),
+        outcome = attempts => match outcome {
+            Ok(socket) => Dialled::Connected(socket),
+            Err(Failure::Io(cause)) if cause.raw_os_error() == Some(libc::EMFILE) => Dialled::Exhausted,
+            Err(failure) => Dialled::Refused(failure.to_string()),
+        },
         () = awake_for(patience) => Dialled::Silent,
     }
 }
@@ -67,4 +73,14 @@ async fn awake_for(duration: Duration) {
 pub(super) async fn has_exited(address: SocketAddr) -> bool {
     let answer = timeout(Duration::from_secs(1), Socket::connect(&address.into())).await;
     matches!(answer, Ok(Err(cause)) if cause.kind() == io::ErrorKind::ConnectionRefused)
+}
+
+/// A dying process closes its connections a moment before its listener.
+pub(super) async fn exits_soon(address: SocketAddr) -> bool {
+    let attempts = async {
+        while !has_exited(address).await {
+            sleep(Duration::from_millis(20)).await;
+        }
+    };
+    timeout(Duration::from_secs(1), attempts).await.is_ok()
 }

@@ -3,7 +3,7 @@
 use super::{
     connection::Connection,
     diagnosis::absentees,
-    dialling::{Dialled, dial, has_exited},
+    dialling::{Dialled, dial, exits_soon, has_exited},
     handshake::Token,
     job::{Role, Shared},
     message::{Applicant, Cause, ContextId, Hello, Purpose, Refusal, Reply, Status, Verdict},
@@ -110,6 +110,9 @@ pub(super) async fn drive(
         // Ticks beyond those planned were lost to a suspension, and are not made up for.
         let due = last_tick.elapsed().div_duration_f64(TICK) as u32;
         (0..due.min(ticks)).for_each(|_| driver.tick());
+        if due > 0 {
+            driver.shared.flush_trace();
+        }
         last_tick += TICK * due;
         match event {
             Some(Event::Command(command)) => driver.obey(command),
@@ -215,7 +218,7 @@ impl Driver {
                     let (address, answer) =
                         (self.shared.roster.seats[rank.0].address, answer.clone());
                     tokio::spawn(
-                        async move { has_exited(address).await.then(|| answer.send(rank)) },
+                        async move { exits_soon(address).await.then(|| answer.send(rank)) },
                     );
                 }
             }
@@ -318,16 +321,20 @@ impl Driver {
             }
             (Purpose::Link(context) | Purpose::Mail(context), Dialled::Refused(reason)) => {
                 let cause = Cause::Unreachable { rank: peer, from: self.me.rank, reason };
-                let from_call =
-                    self.watches.get(&context).map(|watch| watch.finished.load(Relaxed));
-                from_call.into_iter().for_each(|from_call| {
-                    self.handle(Input::Propose(Verdict {
-                        context,
-                        from_call,
-                        cause: cause.clone(),
-                    }));
-                });
+                self.fail(context, cause);
             }
+            (Purpose::Link(context) | Purpose::Mail(context), Dialled::Exhausted) => {
+                let reason = "it has too many open files: raise `ulimit -n`".into();
+                self.fail(context, Cause::Broken { rank: self.me.rank, reason });
+            }
+        }
+    }
+
+    fn fail(&mut self, context: ContextId, cause: Cause) {
+        if let Some(from_call) =
+            self.watches.get(&context).map(|watch| watch.finished.load(Relaxed))
+        {
+            self.handle(Input::Propose(Verdict { context, from_call, cause }));
         }
     }
 

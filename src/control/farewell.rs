@@ -14,6 +14,9 @@ extern "C" fn leave_all() {
     // In a forked child, the lock may belong to a thread that is not there.
     let Ok(jobs) = JOBS.try_lock() else { return };
     for job in jobs.iter().filter_map(Weak::upgrade) {
+        if job.origin.is_here() {
+            job.shared.flush_trace();
+        }
         let (done, wait) = mpsc::channel();
         if job.tell(Command::Leave(done)) {
             let _ = wait.recv_timeout(Duration::from_secs(1));
@@ -21,12 +24,13 @@ extern "C" fn leave_all() {
     }
 }
 
-pub(super) fn at_exit(job: &Arc<Job>) {
+pub(super) fn at_exit(job: Arc<Job>) -> Arc<Job> {
     static ONCE: Once = Once::new();
     // SAFETY: the function takes no arguments, and does not unwind.
     ONCE.call_once(|| _ = unsafe { libc::atexit(leave_all) });
     if let Ok(mut jobs) = JOBS.lock() {
         jobs.retain(|job| job.strong_count() > 0);
-        jobs.push(Arc::downgrade(job));
+        jobs.push(Arc::downgrade(&job));
     }
+    job
 }

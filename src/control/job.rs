@@ -8,6 +8,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
+    observe::Trace,
     topology::Rank,
     transport::{Descriptor, Direction, Origin},
 };
@@ -17,7 +18,7 @@ use std::{
     collections::HashMap,
     net::Ipv4Addr,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex, MutexGuard, OnceLock, PoisonError,
         atomic::{AtomicBool, Ordering},
     },
     thread::{self, JoinHandle},
@@ -55,6 +56,7 @@ type Links = HashMap<(ContextId, Rank, Role), Descriptor>;
 /// What the control thread and the contexts both see.
 pub(super) struct Shared {
     pub roster: Roster,
+    pub trace: OnceLock<Trace>,
     gone: Vec<AtomicBool>,
     links: Mutex<Links>,
 }
@@ -62,7 +64,11 @@ pub(super) struct Shared {
 impl Shared {
     fn new(roster: Roster) -> Arc<Self> {
         let gone = roster.seats.iter().map(|_| AtomicBool::new(false)).collect();
-        Arc::new(Self { roster, gone, links: Mutex::default() })
+        Arc::new(Self { roster, trace: OnceLock::new(), gone, links: Mutex::default() })
+    }
+
+    pub fn flush_trace(&self) {
+        self.trace.get().into_iter().for_each(Trace::flush);
     }
 
     pub fn mark_gone(&self, rank: Rank) {
@@ -116,10 +122,14 @@ impl Job {
         if invitation.world_size == 1 {
             let address = (Ipv4Addr::LOCALHOST, 0).into();
             let seats = vec![Seat { address, memory_domain: 0, crowded: false, unix_name: 0 }];
-            return Ok(job(
-                Shared::new(Roster { job: 0, seats, peer_timeout: invitation.peer_timeout }),
+            return Ok(farewell::at_exit(job(
+                Shared::new(Roster {
+                    job: super::random(),
+                    seats,
+                    peer_timeout: invitation.peer_timeout,
+                }),
                 None,
-            ));
+            )));
         }
         make_room_for(invitation.world_size);
         let ((commands, inbox), (tell, hear)) =
@@ -135,11 +145,7 @@ impl Job {
             Joining::Ended(outcome) => Some(outcome),
         });
         match outcome.unwrap_or_else(|| Err(Error::join("the control thread died"))) {
-            Ok(shared) => {
-                let job = job(shared, Some((commands, thread)));
-                farewell::at_exit(&job);
-                Ok(job)
-            }
+            Ok(shared) => Ok(farewell::at_exit(job(shared, Some((commands, thread))))),
             Err(error) => {
                 drop(commands);
                 let _ = thread.join();
@@ -151,6 +157,16 @@ impl Job {
     /// By rank.
     pub(crate) fn seats(&self) -> &[Seat] {
         &self.shared.roster.seats
+    }
+
+    pub(crate) fn start_trace(&self, folder: &std::path::Path) -> Result<()> {
+        let trace = Trace::open(folder, self.shared.roster.job, self.rank.0).map_err(|cause| {
+            Error::invalid(format!(
+                "TIERCE_TRACE is {folder:?}: expected a folder that can be written: {cause}"
+            ))
+        })?;
+        self.shared.trace.get_or_init(|| trace);
+        Ok(())
     }
 
     pub(crate) fn is_gone(&self, rank: Rank) -> bool {
@@ -188,7 +204,9 @@ impl Job {
             return None;
         }
         let hook = self.hook.lock().unwrap_or_else(PoisonError::into_inner).clone()?;
-        hook().err()
+        // A wait must not unwind: a scope's calls would keep buffers that are no longer lent.
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(&*hook));
+        outcome.unwrap_or_else(|_| Err("its hook panicked".into())).err()
     }
 
     /// Says whether there is a thread to hear it.
@@ -200,6 +218,9 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
+        if self.origin.is_here() {
+            self.shared.flush_trace();
+        }
         match self.thread.take() {
             Some((commands, thread)) if self.origin.is_here() => {
                 drop(commands);

@@ -10,6 +10,7 @@ use super::{
 use crate::{
     collectives::{Fault, Signature, Trouble},
     error::{Error, Result},
+    observe::Meters,
     topology::Rank,
 };
 use std::{
@@ -28,6 +29,8 @@ const MAX_REASON: usize = 1000;
 /// The ranks that it takes and gives are the context's own. Dropping it leaves the context.
 pub(crate) struct Membership {
     pub job: Arc<Job>,
+    /// For each member.
+    pub meters: Vec<Meters>,
     pub(super) watch: Arc<Watch>,
     pub(super) timeout: Mutex<Duration>,
     /// The call that has last been logged as waiting, and how many times.
@@ -46,10 +49,12 @@ impl Membership {
     ) -> Result<Arc<Self>> {
         let watch = Watch::new(context, members)
             .map_err(|cause| Error::system("make an eventfd", cause))?;
-        let watch = Arc::new(watch);
+        let (meters, watch) =
+            (watch.members.iter().map(|_| Meters::default()).collect(), Arc::new(watch));
         job.tell(Command::Open(watch.clone()));
         Ok(Arc::new(Self {
             job,
+            meters,
             watch,
             timeout: Mutex::new(timeout),
             logged: Default::default(),
@@ -77,6 +82,22 @@ impl Membership {
     pub(crate) fn set_timeout(&self, timeout: Duration) {
         *self.timeout.lock().unwrap_or_else(PoisonError::into_inner) = timeout;
         self.watch.notify();
+    }
+
+    /// Now, if there is a timeline.
+    #[inline]
+    pub(crate) fn span_start(&self) -> Option<Instant> {
+        self.job.shared.trace.get().map(|_| Instant::now())
+    }
+
+    #[cold]
+    pub(crate) fn span(&self, kind: &'static str, name: &str, detail: &str, start: Instant) {
+        self.job
+            .shared
+            .trace
+            .get()
+            .into_iter()
+            .for_each(|trace| trace.span((self.id().0, kind), name, detail, start));
     }
 
     /// Numbers the next collective. Those of one context are made one at a time.

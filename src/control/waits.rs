@@ -8,6 +8,7 @@ use super::{
 };
 use crate::{
     collectives::{Fault, Signature, Trouble},
+    observe::Meters,
     topology::Rank,
     transport::{Correspondents, Descriptor, Direction, Peers},
 };
@@ -117,6 +118,19 @@ impl Peers for Arc<Membership> {
 
     fn is_gone(&self, peer: Rank) -> bool {
         self.has_departed(peer)
+    }
+
+    #[inline]
+    fn meters(&self, peer: Rank) -> &Meters {
+        &self.meters[peer.0]
+    }
+
+    fn stage_start(&self) -> Option<Instant> {
+        self.span_start()
+    }
+
+    fn stage_end(&self, stage: &'static str, start: Instant) {
+        self.span(stage, stage, "", start);
     }
 
     fn news(&self) -> BorrowedFd<'_> {

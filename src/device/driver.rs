@@ -113,6 +113,15 @@ impl Device {
         Ok(Self(Arc::new(Context { ordinal, device, handle })))
     }
 
+    /// The version of the NCCL that this process would use, such as `2.28.9`, if it finds one.
+    ///
+    /// # Errors
+    /// If that is too old.
+    pub fn nccl_version() -> Result<Option<String>> {
+        let code = super::nccl::Nccl::find().map(super::nccl::Nccl::version).transpose()?;
+        Ok(code.map(|code| format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100)))
+    }
+
     /// Its number among the visible GPUs.
     pub fn ordinal(&self) -> usize {
         self.0.ordinal

@@ -1,7 +1,7 @@
-//! A small process that kills the job when the launcher ends, even by `SIGKILL`.
+//! A small process that kills the job when its agent ends, even by `SIGKILL`.
 //!
 //! The keeper leads the process group of every rank, and so of their children too. It reads the ranks'
-//! numbers from a pipe that only the launcher can write to. When that closes, it kills the group and
+//! numbers from a pipe that only the agent can write to. When that closes, it kills the group and
 //! those that have left it.
 
 use super::family::{Family, MARK};
@@ -41,7 +41,7 @@ pub fn keep() -> io::Result<()> {
     Ok(kill_current_process_group(Signal::KILL)?)
 }
 
-/// The launcher's end. Dropping it kills the job.
+/// The agent's end. Dropping it kills the job.
 pub(super) struct Keeper {
     process: Child,
     family: Option<Family>,
@@ -57,7 +57,7 @@ impl Keeper {
         Ok(keeper)
     }
 
-    /// Starts a rank that cannot outlive the launcher.
+    /// Starts a rank that cannot outlive the agent.
     pub fn spawn(
         &mut self,
         mut command: tokio::process::Command,
@@ -67,7 +67,7 @@ impl Keeper {
         let rank = command.spawn()?;
         let line = self.family.as_mut().and_then(|family| family.adopt(rank.id()?));
         if let (Some(line), Some(pipe)) = (line, &mut self.process.stdin) {
-            // If the keeper has been killed, the launcher can still end the job.
+            // If the keeper has been killed, the agent can still end the job.
             let _ = pipe.write_all(line.as_bytes());
         }
         Ok(rank)

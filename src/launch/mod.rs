@@ -1,13 +1,25 @@
-//! Starts a job's processes on this machine, relays their output, and sees that none outlives it.
-#![forbid(unsafe_code)]
+//! Starts a job's processes, relays their output, and sees that none outlives it.
+//!
+//! The launcher starts one agent on each host, through ssh unless the host is its own, and talks to
+//! it over that process's standard input and output.
 
+mod agent;
 mod blame;
 mod family;
+mod hostfile;
+#[path = "../topology/hostlist.rs"]
+mod hostlist;
 mod keeper;
 mod output;
 mod placement;
+mod plan;
+mod protocol;
+mod remote;
+mod signals;
 mod supervisor;
 
+pub use agent::{AGENT_ARGUMENT, serve};
 pub use keeper::{KEEPER_ARGUMENT, keep};
 pub use placement::Placement;
-pub use supervisor::{Failure, Launch};
+pub use plan::{Launch, Options, Variable};
+pub use supervisor::Failure;

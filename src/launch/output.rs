@@ -1,8 +1,15 @@
 //! Relays the ranks' output in whole lines, in bounded memory.
 
+use super::protocol::Order;
 use std::{
-    io::{self, Write},
+    cell::Cell,
+    collections::{HashMap, hash_map::Entry},
+    fs::File,
+    io::{self, BufWriter, Read, Write},
+    path::{Path, PathBuf},
+    sync::Arc,
     thread,
+    time::{Duration, Instant},
 };
 use tokio::{
     io::{AsyncRead, AsyncReadExt},
@@ -10,8 +17,10 @@ use tokio::{
 };
 
 /// A longer line is broken, so that a rank cannot fill the launcher's memory.
-const MAX_LINE_BYTES: usize = 1 << 20;
+pub(super) const MAX_LINE_BYTES: usize = 1 << 20;
 const READ_BYTES: usize = 16 << 10;
+
+thread_local!(static LAST_RELAYED: Cell<Option<Instant>> = const { Cell::new(None) });
 
 /// Writes on a thread of its own, so that a reader who stalls cannot keep signals from being heard.
 #[derive(Clone)]
@@ -29,8 +38,15 @@ impl Sink {
         Ok((Self(sender), thread::Builder::new().spawn(write)?))
     }
 
-    pub fn is_idle(&self) -> bool {
+    /// Says whether the target is still open.
+    pub async fn write(&self, lines: Vec<u8>) -> bool {
+        self.0.send(lines).await.is_ok()
+    }
+
+    /// Whether no relay on this thread has had anything to write, and none is waiting to.
+    pub fn has_been_idle_for(&self, duration: Duration) -> bool {
         self.0.capacity() == self.0.max_capacity()
+            && LAST_RELAYED.get().is_none_or(|at| at.elapsed() >= duration)
     }
 
     /// Ends with `source`. If the target closes first, the rank finds its own pipe closed.
@@ -48,9 +64,10 @@ impl Sink {
             };
             let lines = prefixed(&pending[..whole], &prefix);
             pending.drain(..whole);
-            if self.0.send(lines).await.is_err() || ended {
+            if !self.write(lines).await || ended {
                 return;
             }
+            LAST_RELAYED.set(Some(Instant::now()));
         }
     }
 }
@@ -65,4 +82,104 @@ fn prefixed(text: &[u8], prefix: &str) -> Vec<u8> {
         lines.push(b'\n');
     }
     lines
+}
+
+/// Where the launcher puts the ranks' lines.
+pub(super) struct Outlets {
+    /// Standard output and standard error.
+    sinks: [Sink; 2],
+    folder: Option<PathBuf>,
+    prefixes_stdout: bool,
+}
+
+impl Outlets {
+    /// With a `folder`, each rank's lines are added to a file there.
+    pub fn start(
+        folder: Option<&Path>,
+        prefixes_stdout: bool,
+    ) -> io::Result<(Arc<Self>, [thread::JoinHandle<()>; 2])> {
+        if let Some(folder) = folder {
+            std::fs::create_dir_all(folder)
+                .map_err(|cause| io::Error::other(format!("cannot make {folder:?}: {cause}")))?;
+        }
+        let ((stdout, first), (stderr, second)) =
+            (Sink::start(io::stdout())?, Sink::start(io::stderr())?);
+        Ok((
+            Arc::new(Self {
+                sinks: [stdout, stderr],
+                folder: folder.map(Into::into),
+                prefixes_stdout,
+            }),
+            [first, second],
+        ))
+    }
+
+    /// The launcher's own words.
+    pub fn say(&self, text: String) {
+        let sink = self.sinks[1].clone();
+        tokio::spawn(async move { sink.write(format!("tierce: {text}\n").into()).await });
+    }
+
+    pub fn batch(&self) -> Batch<'_> {
+        Batch { outlets: self, lines: Default::default(), files: HashMap::new() }
+    }
+}
+
+/// One host's lines, until it has no more at hand.
+pub(super) struct Batch<'a> {
+    outlets: &'a Outlets,
+    lines: [Vec<u8>; 2],
+    files: HashMap<usize, BufWriter<File>>,
+}
+
+impl Batch<'_> {
+    /// Takes a line as an agent sends it, and drops any other.
+    pub fn add(&mut self, line: &[u8]) -> io::Result<()> {
+        let Some((stream @ (b'o' | b'e'), rest)) = line.split_first() else { return Ok(()) };
+        let (digits, text) =
+            rest.split_at(rest.iter().take_while(|byte| byte.is_ascii_digit()).count());
+        let (Ok(rank), [b' ', text @ ..]) = (String::from_utf8_lossy(digits).parse(), text) else {
+            return Ok(());
+        };
+        if let Some(folder) = &self.outlets.folder {
+            let open = || {
+                File::options()
+                    .create(true)
+                    .append(true)
+                    .open(folder.join(format!("rank-{rank}.log")))
+            };
+            return match self.files.entry(rank) {
+                Entry::Occupied(file) => file.into_mut().write_all(text),
+                Entry::Vacant(place) => place.insert(BufWriter::new(open()?)).write_all(text),
+            };
+        }
+        let lines = &mut self.lines[usize::from(*stream == b'e')];
+        if *stream == b'e' || self.outlets.prefixes_stdout {
+            [b"[rank ", digits, b"] "].iter().for_each(|part| lines.extend_from_slice(part));
+        }
+        lines.extend_from_slice(text);
+        Ok(())
+    }
+
+    /// Says whether all could be written.
+    pub async fn flush(&mut self) -> bool {
+        let mut is_open = self.files.values_mut().all(|file| file.flush().is_ok());
+        for (sink, lines) in self.outlets.sinks.iter().zip(&mut self.lines) {
+            is_open &= lines.is_empty() || sink.write(std::mem::take(lines)).await;
+        }
+        is_open
+    }
+}
+
+/// Passes on a stretch of standard input each time that it is asked.
+pub(super) fn read_input(orders: mpsc::UnboundedSender<Order>) -> std::sync::mpsc::Sender<()> {
+    let (ask, asked) = std::sync::mpsc::channel();
+    thread::spawn(move || {
+        let mut bytes = [0; 1 << 16];
+        asked.iter().try_for_each(|()| {
+            let read = io::stdin().read(&mut bytes).unwrap_or(0);
+            orders.send(Order::Input(bytes[..read].into())).ok()
+        })
+    });
+    ask
 }

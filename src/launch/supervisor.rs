@@ -1,28 +1,19 @@
-//! Starts the ranks and waits for them. The first failure stops the rest.
+//! Runs a job on its hosts, and decides when it is over.
 
 use super::{
-    Placement,
+    Launch,
     blame::Blame,
-    keeper::{Keeper, RELAYED},
-    output::Sink,
-    placement::Slot,
+    output::{Outlets, read_input},
+    protocol::{Facts, Order, Report},
+    remote::{Connection, Event},
+    signals::{self, Signals},
 };
-use rustix::process::{Resource, Signal, getrlimit, setrlimit};
-use socket2::{Domain, Socket, Type};
-use std::{
-    ffi::OsString,
-    io::{self, IsTerminal},
-    net::{Ipv4Addr, SocketAddr},
-    os::unix::process::ExitStatusExt,
-    process::{ExitStatus, Stdio},
-    time::Duration,
-};
+use rustix::process::Signal;
+use std::{io, os::unix::process::ExitStatusExt, process::ExitStatus, sync::Arc, time::Duration};
 use tokio::{
-    process::Command,
-    signal::unix::{SignalKind, signal},
-    sync::mpsc,
+    sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
     task::JoinSet,
-    time::timeout,
+    time::{Instant, sleep, sleep_until},
 };
 
 /// How long ranks have to print their own account of a failure, before they are told to stop.
@@ -30,22 +21,17 @@ const LAST_WORDS: Duration = Duration::from_millis(500);
 /// How long they then have, before they are killed.
 const GRACE: Duration = Duration::from_secs(3);
 
-pub struct Launch {
-    pub placement: Placement,
-    pub program: OsString,
-    pub arguments: Vec<OsString>,
-    /// Whether lines of standard output start with their rank. Those of standard error always do.
-    pub prefix_stdout: bool,
-}
-
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
     #[error("{0}")]
     Rank(Blame),
     #[error("stopped by signal {}", .0.as_raw())]
     Interrupted(Signal),
-    #[error("cannot start {program:?}: {cause}")]
-    Start { program: OsString, cause: io::Error },
+    /// With its exit code.
+    #[error("{0}")]
+    Start(String, u8),
+    #[error("{0} was lost: {1}")]
+    Lost(String, String),
     #[error("cannot launch: {0}")]
     System(#[from] io::Error),
 }
@@ -58,179 +44,236 @@ impl Failure {
                 status.code().or(status.signal().map(|signal| 128 + signal))
             }
             Self::Interrupted(signal) => Some(128 + signal.as_raw()),
-            Self::Start { cause, .. } => {
-                Some(if cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
-            }
-            Self::System(_) => None,
+            Self::Start(_, code) => Some((*code).into()),
+            Self::Lost(..) | Self::System(_) => None,
         };
         code.map_or(1, |code| code as u8)
     }
 }
 
-type Ranks = JoinSet<(usize, io::Result<ExitStatus>)>;
-
 impl Launch {
     pub fn run(&self) -> Result<(), Failure> {
-        make_room_for(self.placement.world_size());
-        let (stdout, stdout_thread) = Sink::start(io::stdout())?;
-        let (stderr, stderr_thread) = Sink::start(io::stderr())?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let outcome = runtime.block_on(self.supervise(stdout, stderr));
-        runtime.block_on(async {
-            let written =
-                tokio::task::spawn_blocking(|| [stdout_thread, stderr_thread].map(|t| t.join()));
+        let (outlets, writers) =
+            Outlets::start(self.options.output_dir.as_deref(), self.program.is_some())?;
+        let outcome = runtime.block_on(async {
+            let (mut signals, mut restarts) = (signals::listen()?, 0);
+            let outcome = loop {
+                match Attempt::connect(self, &outlets, &mut signals)?.run(restarts).await {
+                    Err(failure @ (Failure::Rank(_) | Failure::Lost(..)))
+                        if restarts < self.options.max_restarts =>
+                    {
+                        restarts += 1;
+                        outlets.say(format!(
+                            "{failure}; restart {restarts} of {}",
+                            self.options.max_restarts
+                        ));
+                    }
+                    outcome => break outcome,
+                }
+            };
+            drop(outlets);
             // Nobody may be reading, and Ctrl-C must still work.
-            let mut signals = listen_for_signals()?;
-            let interrupted = matches!(outcome, Err(Failure::Interrupted(_)));
             tokio::select! {
-                _ = written => {}
+                _ = tokio::task::spawn_blocking(|| writers.map(|thread| thread.join())) => {}
                 _ = signals.recv() => {}
-                () = tokio::time::sleep(LAST_WORDS), if interrupted => {}
+                () = sleep(LAST_WORDS), if matches!(outcome, Err(Failure::Interrupted(_))) => {}
             }
-            io::Result::Ok(())
-        })?;
+            outcome
+        });
         runtime.shutdown_background();
         outcome
     }
+}
 
-    async fn supervise(&self, stdout: Sink, stderr: Sink) -> Result<(), Failure> {
-        let mut signals = listen_for_signals()?;
-        let (mut keeper, (_reservation, port)) = (Keeper::start()?, reserve_port()?);
-        let token = (0..2).map(|_| getrandom::u64().map(|bits| format!("{bits:016x}")));
-        let token: String =
-            token.collect::<Result<_, _>>().map_err(|e| io::Error::other(e.to_string()))?;
-        let (mut ranks, mut relays) = (Ranks::new(), JoinSet::new());
-        for (rank, slot) in self.placement.slots().enumerate() {
-            let child = keeper.spawn(self.command(rank, &slot, port, &token));
-            let mut child =
-                child.map_err(|cause| Failure::Start { program: self.program.clone(), cause })?;
-            let prefix = format!("[rank {rank}] ");
-            let out_prefix = if self.prefix_stdout { prefix.clone() } else { String::new() };
-            child.stdout.take().map(|pipe| relays.spawn(stdout.clone().relay(pipe, out_prefix)));
-            child.stderr.take().map(|pipe| relays.spawn(stderr.clone().relay(pipe, prefix)));
-            ranks.spawn(async move { (rank, child.wait().await) });
-        }
+/// How far the stopping of a job has come, with the time of the next step.
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Running,
+    Listening(Instant),
+    Signalled(Instant),
+    Killed(Instant),
+}
 
-        let mut failed = Vec::new();
-        let outcome = tokio::select! {
-            first = next_failure(&mut ranks) => {
-                first.map(|first| failed.extend(first)).map_err(Failure::System)
-            }
-            Some(signal) = signals.recv() => Err(Failure::Interrupted(signal)),
-        };
-        let stop = async {
-            if let Err(Failure::Interrupted(signal)) = outcome {
-                keeper.signal(signal);
-            } else if timeout(LAST_WORDS, note_failures(&mut ranks, &mut failed)).await.is_err() {
-                keeper.signal(Signal::TERM);
-            }
-            let _ = timeout(GRACE, all_ended(&mut ranks)).await;
-        };
-        tokio::select! {
-            () = stop => {}
-            _ = signals.recv() => {}
+/// One try at the job.
+struct Attempt<'a> {
+    launch: &'a Launch,
+    outlets: &'a Outlets,
+    signals: &'a mut Signals,
+    names: Vec<String>,
+    orders: Vec<UnboundedSender<Order>>,
+    events: UnboundedReceiver<(usize, Event)>,
+    _connections: JoinSet<()>,
+    stage: Stage,
+    /// What ended the job, if it was not its ranks.
+    cause: Option<Failure>,
+    failed: Vec<(usize, ExitStatus)>,
+}
+
+impl<'a> Attempt<'a> {
+    fn connect(
+        launch: &'a Launch,
+        outlets: &'a Arc<Outlets>,
+        signals: &'a mut Signals,
+    ) -> io::Result<Self> {
+        let ((sender, events), mut orders, mut connections) =
+            (unbounded_channel(), Vec::new(), JoinSet::new());
+        signals::make_room_for(launch.placement.slots(|_| 8).len());
+        for (host, (words, patience)) in launch.connections()?.into_iter().enumerate() {
+            let (order, inbox) = unbounded_channel();
+            orders.push(order);
+            connections.spawn(
+                Connection { host, events: sender.clone(), outlets: outlets.clone(), patience }
+                    .run(words, inbox),
+            );
         }
-        drop(keeper);
-        // A process that escaped the keeper may hold a pipe for ever, so a relay must show progress.
-        let _ = timeout(GRACE, all_ended(&mut ranks)).await;
-        while !relays.is_empty() {
-            let stalled = timeout(LAST_WORDS, relays.join_next()).await.is_err();
-            let interrupted =
-                matches!(outcome, Err(Failure::Interrupted(_))) || !signals.is_empty();
-            if stalled && (interrupted || stdout.is_idle() && stderr.is_idle()) {
-                break;
-            }
-        }
-        Blame::among(&failed).map_or(outcome, |blame| Err(Failure::Rank(blame)))
+        let (names, stage) = (launch.host_names(), Stage::Running);
+        Ok(Self {
+            launch,
+            outlets,
+            signals,
+            names,
+            orders,
+            events,
+            _connections: connections,
+            stage,
+            cause: None,
+            failed: Vec::new(),
+        })
     }
 
-    /// The user's own port and token are kept.
-    fn command(&self, rank: usize, slot: &Slot, port: u16, token: &str) -> Command {
-        let mut command = Command::new(&self.program);
-        // A rank that read the terminal would be stopped, since it runs in the background.
-        let input = rank == 0 && !io::stdin().is_terminal();
-        command
-            .args(&self.arguments)
-            .stdin(if input { Stdio::inherit() } else { Stdio::null() })
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .env("RANK", rank.to_string())
-            .env("WORLD_SIZE", self.placement.world_size().to_string())
-            .env("LOCAL_RANK", slot.local_rank.to_string())
-            .env("LOCAL_WORLD_SIZE", slot.local_world_size.to_string())
-            .env("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string())
-            .env("TIERCE_IFACE", slot.address.to_string())
-            .env_remove("TORCHELASTIC_USE_AGENT_STORE");
-        let defaults = [
-            ("MASTER_PORT", &*port.to_string()),
-            ("TIERCE_TOKEN", token),
-            ("PYTHONUNBUFFERED", "1"),
-        ];
-        for (name, value) in defaults {
-            if std::env::var_os(name).is_none_or(|given| given.is_empty()) {
-                command.env(name, value);
+    /// No rank starts unless every host is ready, and every host that is not is named.
+    async fn gather(&mut self) -> Result<Vec<Facts>, Failure> {
+        let mut answers: Vec<Option<Result<Facts, String>>> = vec![None; self.names.len()];
+        while answers.iter().any(Option::is_none) {
+            tokio::select! {
+                Some(signal) = self.signals.recv() => return Err(Failure::Interrupted(signal)),
+                Some((host, event)) = self.events.recv() => match event {
+                    Event::Report(Report::Ready(facts)) => answers[host] = Some(Ok(facts)),
+                    Event::Closed(problem) => {
+                        let problem = problem.unwrap_or("the connection closed".into());
+                        answers[host] = Some(Err(format!("cannot use {}: {problem}", self.names[host])));
+                    }
+                    _ => {}
+                },
             }
         }
-        command
-    }
-}
-
-/// `None` once every rank has ended.
-async fn next_failure(ranks: &mut Ranks) -> io::Result<Option<(usize, ExitStatus)>> {
-    while let Some(ended) = ranks.join_next().await {
-        let (rank, status) = ended.map_err(io::Error::other)?;
-        match status? {
-            status if status.success() => {}
-            status => return Ok(Some((rank, status))),
+        let problems: Vec<_> =
+            answers.iter().flatten().filter_map(|answer| answer.clone().err()).collect();
+        match problems.is_empty() {
+            true => Ok(answers.into_iter().flatten().flatten().collect()),
+            false => Err(Failure::Start(problems.join("\ntierce: "), 1)),
         }
     }
-    Ok(None)
-}
 
-async fn note_failures(ranks: &mut Ranks, failed: &mut Vec<(usize, ExitStatus)>) {
-    while !ranks.is_empty() {
-        failed.extend(next_failure(ranks).await.ok().flatten());
+    async fn run(mut self, restarts: u32) -> Result<(), Failure> {
+        let facts = self.gather().await?;
+        let slots = self.launch.placement.slots(|host| facts[host].gpus);
+        let assignments = self.launch.assignments(&slots, &facts[0], restarts)?;
+        let mut running: Vec<_> =
+            assignments.iter().map(|assignment| assignment.ranks.len()).collect();
+        self.orders
+            .iter()
+            .zip(assignments)
+            .for_each(|(host, assignment)| drop(host.send(Order::Start(assignment))));
+
+        let (mut input, mut any_succeeded, keep_going) =
+            (None, false, self.launch.options.keep_going);
+        loop {
+            let next_step = match self.stage {
+                Stage::Running => None,
+                Stage::Listening(at) | Stage::Signalled(at) => Some(at),
+                Stage::Killed(at) => {
+                    Some(at).filter(|_| matches!(self.cause, Some(Failure::Interrupted(_))))
+                }
+            };
+            let (host, event) = tokio::select! {
+                event = self.events.recv() => match event {
+                    Some(event) => event,
+                    None => break,
+                },
+                Some(signal) = self.signals.recv() => {
+                    self.interrupt(signal);
+                    continue;
+                }
+                () = sleep_until(next_step.unwrap_or_else(Instant::now)), if next_step.is_some() => match self.stage {
+                    Stage::Killed(_) => break,
+                    _ => {
+                        self.escalate(Signal::TERM);
+                        continue;
+                    }
+                },
+            };
+            match event {
+                Event::Report(Report::Ended(rank, status)) if rank < slots.len() => {
+                    let status = ExitStatus::from_raw(status);
+                    running[host] = running[host].saturating_sub(1);
+                    any_succeeded |= status.success();
+                    if !status.success()
+                        && matches!(self.stage, Stage::Running | Stage::Listening(_))
+                    {
+                        self.failed.push((rank, status));
+                        self.note(format!("rank {rank} failed on {}: {status}", self.names[host]));
+                    }
+                }
+                Event::Report(Report::CannotStart(problem, code)) => {
+                    self.cause.get_or_insert(Failure::Start(
+                        format!("on {}, {problem}", self.names[host]),
+                        code,
+                    ));
+                    self.kill();
+                }
+                Event::Report(Report::Fed) => drop(
+                    input.get_or_insert_with(|| read_input(self.orders[host].clone())).send(()),
+                ),
+                Event::Closed(problem) if running[host] > 0 && self.stage == Stage::Running => {
+                    let lost = Failure::Lost(
+                        self.names[host].clone(),
+                        problem.unwrap_or("the connection closed".into()),
+                    );
+                    self.note(lost.to_string());
+                    self.cause.get_or_insert(lost);
+                }
+                Event::OutputClosed if self.stage == Stage::Running => {
+                    self.cause = Some(Failure::Interrupted(Signal::PIPE));
+                    self.kill();
+                }
+                _ => {}
+            }
+        }
+        let blame = Blame::among(&self.failed, |rank| &self.names[slots[rank].host]);
+        match self.cause.or(blame.map(Failure::Rank)) {
+            Some(Failure::Rank(_) | Failure::Lost(..)) if keep_going && any_succeeded => Ok(()),
+            failure => failure.map_or(Ok(()), Err),
+        }
     }
-}
 
-async fn all_ended(ranks: &mut Ranks) {
-    while ranks.join_next().await.is_some() {}
-}
-
-fn listen_for_signals() -> io::Result<mpsc::UnboundedReceiver<Signal>> {
-    let (sender, signals) = mpsc::unbounded_channel();
-    // Under `nohup`, hangups are ignored here and in every rank, and must stay so.
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let ignored = status
-        .lines()
-        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    for relayed in
-        RELAYED.into_iter().filter(|&s| s != Signal::HUP || ignored.unwrap_or(0) & 1 == 0)
-    {
-        let (mut stream, sender) =
-            (signal(SignalKind::from_raw(relayed.as_raw()))?, sender.clone());
-        tokio::spawn(async move {
-            while stream.recv().await.is_some() && sender.send(relayed).is_ok() {}
-        });
+    /// A rank or a host has failed.
+    fn note(&mut self, what: String) {
+        if self.launch.options.keep_going {
+            self.outlets.say(format!("{what}; the others go on"));
+        } else if self.stage == Stage::Running {
+            self.stage = Stage::Listening(Instant::now() + LAST_WORDS);
+        }
     }
-    Ok(signals)
-}
 
-/// A free port. While the socket is bound the kernel lends it to nobody, yet rank 0 can listen on it.
-fn reserve_port() -> io::Result<(Socket, u16)> {
-    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
-    socket.set_reuse_address(true)?;
-    socket.bind(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)).into())?;
-    let port = socket.local_addr()?.as_socket().map_or(0, |address| address.port());
-    Ok((socket, port))
-}
+    fn interrupt(&mut self, signal: Signal) {
+        self.cause = Some(Failure::Interrupted(signal));
+        self.escalate(signal);
+    }
 
-/// Each rank takes two pipes, and a descriptor to wait on.
-fn make_room_for(world_size: usize) {
-    let mut limit = getrlimit(Resource::Nofile);
-    if limit.current.is_some_and(|current| current < 3 * world_size as u64 + 64) {
-        limit.current = limit.maximum;
-        // If this fails, the rank that cannot be started says why.
-        let _ = setrlimit(Resource::Nofile, limit);
+    /// First the signal, and then `SIGKILL`.
+    fn escalate(&mut self, signal: Signal) {
+        if matches!(self.stage, Stage::Running | Stage::Listening(_)) {
+            self.orders.iter().for_each(|host| drop(host.send(Order::Signal(signal.as_raw()))));
+            self.stage = Stage::Signalled(Instant::now() + GRACE);
+        } else {
+            self.kill();
+        }
+    }
+
+    fn kill(&mut self) {
+        self.orders.iter().for_each(|host| drop(host.send(Order::Kill)));
+        self.stage = Stage::Killed(Instant::now() + 2 * LAST_WORDS);
     }
 }

@@ -2,7 +2,7 @@
 
 use super::roster::agree;
 use crate::{BufferMut, Element, Error, HeterParallelContext, Pending, ReduceOp, Result};
-use std::{collections::HashSet, fmt, marker::PhantomData, ops::Range};
+use std::{collections::HashSet, fmt, marker::PhantomData, ops::Range, sync::Arc};
 
 /// Large enough to fill a link, and small enough that the first starts early in a backward pass.
 const BUCKET_BYTES: usize = 25 << 20;
@@ -32,7 +32,7 @@ const BUCKET_BYTES: usize = 25 << 20;
 /// ```
 pub struct GradientBuckets<T, B> {
     /// A context of its own, so that the trainer's other calls cannot come between buckets.
-    ctx: HeterParallelContext,
+    ctx: Arc<HeterParallelContext>,
     parameters: Vec<Parameter<B>>,
     /// The parameters of each, in the order of starting.
     buckets: Vec<Range<usize>>,
@@ -97,7 +97,18 @@ impl<T: Element, B: BufferMut<T> + Send + 'static> GradientBuckets<T, B> {
             is_ready: false,
         };
         let parameters = gradients.into_iter().map(parameter).collect();
-        Ok(Self { ctx, parameters, buckets, started: Vec::new(), element: PhantomData })
+        Ok(Self {
+            ctx: Arc::new(ctx),
+            parameters,
+            buckets,
+            started: Vec::new(),
+            element: PhantomData,
+        })
+    }
+
+    /// The buckets' own group of all ranks. Call `abort` or `set_timeout` on this to reach them.
+    pub fn context(&self) -> &Arc<HeterParallelContext> {
+        &self.ctx
     }
 
     /// Gives every rank the `weights` of rank 0, as training must begin. Call it between steps.

@@ -48,8 +48,8 @@ extern "C" fn in_child() {
 
 fn watch_forks() {
     static ONCE: Once = Once::new();
-    // SAFETY: the handlers only do what is safe around a fork.
     ONCE.call_once(|| {
+        // SAFETY: the handlers only do what is safe around a fork.
         _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) }
     });
 }

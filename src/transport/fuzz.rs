@@ -4,6 +4,7 @@ use super::{Correspondents, Descriptor, Direction, Peers, Post, Traffic};
 use crate::{
     collectives::{Fault, Link, Signature, Trouble},
     element::Wire,
+    observe::Meters,
     topology::Rank,
 };
 use std::{
@@ -15,13 +16,13 @@ use std::{
 };
 
 /// A peer that has sent some bytes, and gone.
-struct Sender(Cell<Option<Descriptor>>);
+struct Sender(Cell<Option<Descriptor>>, Meters);
 
 impl Sender {
     fn of(bytes: &[u8]) -> Self {
         let (mut theirs, ours) = UnixStream::pair().unwrap();
         theirs.write_all(&bytes[..bytes.len().min(64 << 10)]).unwrap();
-        Self(Cell::new(Descriptor::new(|| Ok(ours.into())).ok()))
+        Self(Cell::new(Descriptor::new(|| Ok(ours.into())).ok()), Meters::default())
     }
 }
 
@@ -32,6 +33,10 @@ impl Peers for Sender {
 
     fn is_gone(&self, _: Rank) -> bool {
         true
+    }
+
+    fn meters(&self, _: Rank) -> &Meters {
+        &self.1
     }
 
     fn news(&self) -> BorrowedFd<'_> {

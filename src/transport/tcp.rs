@@ -5,7 +5,7 @@
 
 use super::traffic::{Peers, Stall, Stream, Traffic};
 use crate::{
-    collectives::{Link, Signature, Step, Trouble},
+    collectives::{Fault, Link, Signature, Step, Trouble},
     topology::Rank,
 };
 use bytemuck::{bytes_of, bytes_of_mut};
@@ -43,6 +43,10 @@ impl<P: Peers> Traffic<P> {
                 self.moved.set(true);
                 done.set((done.get() + bytes) % (HEADER + len));
                 if done.get() == 0 {
+                    let meters = self.peers.meters(peer);
+                    let meter =
+                        if readiness == PollFlags::OUT { &meters.sent } else { &meters.received };
+                    meter.add(len);
                     return Poll::Ready(Ok(()));
                 }
             }
@@ -52,6 +56,17 @@ impl<P: Peers> Traffic<P> {
 }
 
 impl<P: Peers> Link for Traffic<P> {
+    async fn timed(
+        &self,
+        stage: &'static str,
+        work: impl Future<Output = Result<(), Fault>>,
+    ) -> Result<(), Fault> {
+        let start = self.peers.stage_start();
+        work.await?;
+        start.into_iter().for_each(|start| self.peers.stage_end(stage, start));
+        Ok(())
+    }
+
     fn send(&self, to: Rank, frame: &[u8]) -> Step {
         let Stream { socket, sent, .. } = ready!(self.stream(to));
         let header = self.call.get();

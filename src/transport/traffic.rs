@@ -3,6 +3,7 @@
 use super::Descriptor;
 use crate::{
     collectives::{Fault, Signature, Trouble},
+    observe::Meters,
     topology::Rank,
 };
 use bytemuck::Zeroable;
@@ -11,7 +12,7 @@ use std::{
     cell::{Cell, OnceCell, RefCell},
     os::fd::BorrowedFd,
     task::Poll,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 /// What a transport needs to know of the job.
@@ -21,6 +22,15 @@ pub(crate) trait Peers {
     fn connect(&self, peer: Rank) -> Poll<Descriptor>;
 
     fn is_gone(&self, peer: Rank) -> bool;
+
+    fn meters(&self, peer: Rank) -> &Meters;
+
+    /// Now, if there is a timeline.
+    fn stage_start(&self) -> Option<Instant> {
+        None
+    }
+
+    fn stage_end(&self, _stage: &'static str, _start: Instant) {}
 
     /// An eventfd that is signalled when any other method may have a new answer.
     fn news(&self) -> BorrowedFd<'_>;

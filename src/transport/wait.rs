@@ -71,6 +71,7 @@ impl<P: Peers> Waiter<'_, P> {
     #[inline(never)]
     fn rest(&self, idle: &mut Idle) -> Result<(), Fault> {
         let waited = idle.since.get_or_insert_with(Instant::now).elapsed();
+        self.charge(waited - std::mem::replace(&mut idle.charged, waited));
         if waited < yield_for(self.crowded) {
             std::thread::yield_now();
             return Ok(());
@@ -99,11 +100,27 @@ impl<P: Peers> Waiter<'_, P> {
                 (_, None) if self.traffic.unheralded.get() => self.sleep(&stalls, nap(waited))?,
                 (_, None) => self.sleep(&stalls, limit.min(LONGEST_SLEEP))?,
             }
+            let waited = idle.since.map_or(waited, |since| since.elapsed());
+            self.charge(waited - std::mem::replace(&mut idle.charged, waited));
         }
         // Whatever is posted before this is seen by the next poll; whatever comes after rings.
         self.board.announce_sleep();
         idle.announced = true;
         Ok(())
+    }
+
+    /// Counts time against each rank that the call waits for.
+    fn charge(&self, time: Duration) {
+        let stalls = self.traffic.stalls.borrow();
+        let peers = stalls.iter().filter_map(|&stall| match stall {
+            Stall::On(peer) | Stall::Socket(peer, _) => Some(peer),
+            Stall::Node => None,
+        });
+        for (i, peer) in peers.clone().enumerate() {
+            if !peers.clone().take(i).any(|earlier| earlier == peer) {
+                self.traffic.peers.meters(peer).waited_nanos.add(time.as_nanos() as usize);
+            }
+        }
     }
 
     fn sleep(&self, stalls: &[Stall], limit: Duration) -> Result<(), Fault> {
@@ -144,6 +161,8 @@ impl<P: Peers> Waiter<'_, P> {
 struct Idle {
     spins: u32,
     since: Option<Instant>,
+    /// How much of the wait is in the counters.
+    charged: Duration,
     announced: bool,
     gone: Option<Rank>,
 }

@@ -18,16 +18,16 @@ fn run_shell(flags: &str, line: &str) -> Process {
     Process::start(tierce(flags).args(["--", "sh", "-c", line]))
 }
 
-fn sorted_lines(text: &str) -> Vec<&str> {
+pub fn sorted_lines(text: &str) -> Vec<&str> {
     let mut lines: Vec<_> = text.lines().collect();
     lines.sort_unstable();
     lines
 }
 
 /// Each rank prints its own number and that of a child, which both ignore `SIGTERM`.
-const STUBBORN: &str = "trap '' TERM; sleep 1000 & echo pids $$ $!; wait";
+pub const STUBBORN: &str = "trap '' TERM; sleep 1000 & echo pids $$ $!; wait";
 
-fn await_pids(launcher: &Process, count: usize) -> Vec<String> {
+pub fn await_pids(launcher: &Process, count: usize) -> Vec<String> {
     eventually("the ranks to start", || {
         let text = launcher.text();
         let lines = text.lines().filter_map(|line| line.split_once("pids "));
@@ -36,7 +36,7 @@ fn await_pids(launcher: &Process, count: usize) -> Vec<String> {
     })
 }
 
-fn await_death(pids: &[String]) {
+pub fn await_death(pids: &[String]) {
     let alive =
         |pid| std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| !line.is_empty());
     eventually("every process to end", || (!pids.iter().any(alive)).then_some(()));

@@ -18,7 +18,7 @@ use tierce::HeterParallelContext;
 /// Set in the processes that are ranks.
 pub const IS_RANK: &str = "TEST_IS_RANK";
 /// Only a hang takes this long.
-const DEADLINE: Duration = Duration::from_secs(180);
+const DEADLINE: Duration = Duration::from_secs(45);
 
 /// A port that the kernel lends to nobody else, though a rank can listen on it.
 #[derive(Clone)]
@@ -59,7 +59,18 @@ pub fn given(name: &str) -> String {
 /// A command that sees none of the variables of whoever runs the tests.
 pub fn clean_command(program: impl Into<OsString>) -> Command {
     let mut command = Command::new(program.into());
-    let of_a_job = ["TIERCE_", "MASTER_", "RANK", "WORLD_SIZE", "LOCAL_", "TORCHELASTIC_"];
+    let of_a_job = [
+        "TIERCE_",
+        "MASTER_",
+        "RANK",
+        "WORLD_SIZE",
+        "LOCAL_",
+        "TORCHELASTIC_",
+        "SLURM_",
+        "OMPI_",
+        "PMI_",
+        "PADDLE_",
+    ];
     for (name, _) in std::env::vars_os() {
         if of_a_job.iter().any(|start| name.to_string_lossy().starts_with(start)) {
             command.env_remove(name);

@@ -11,7 +11,8 @@ use tierce::{Error, ErrorKind, HeterParallelContext, Result};
 pub fn in_namespaces(job: &Job, script: &str) -> Option<String> {
     let unshare = || {
         let mut command = clean_command("unshare");
-        command.args(["--map-root-user", "--net", "--mount", "--uts"]);
+        command.args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"));
+        command.args(["--net", "--mount", "--uts", "--pid", "--kill-child", "--mount-proc"]);
         command.env("PATH", given("PATH") + ":/usr/sbin:/sbin");
         command
     };

@@ -156,6 +156,10 @@ fn a_hook_ends_any_long_wait_on_the_callers_thread() {
         });
         match &*given("CALL") {
             "blocking" => ctx.barrier(),
+            "drop" => {
+                drop((ctx.start_recv([0], 1), ctx));
+                std::process::exit(0)
+            }
             "message" => ctx.recv(&mut [0], 1),
             _ => Ok(ctx.start_barrier().wait()?),
         }
@@ -163,4 +167,21 @@ fn a_hook_ends_any_long_wait_on_the_callers_thread() {
     for call in ["blocking", "message", "started"] {
         job.on(&[2]).with("CALL", call).fails_with(&["Aborted [0]", "Ctrl-C"]);
     }
+    let mut ranks = job.on(&[2]).with("CALL", "drop").start();
+    all_fail_with(ranks.pop(), &["Ctrl-C"]);
+}
+
+#[test]
+fn a_hook_that_panics_aborts_and_a_scope_still_waits() {
+    let job = Job::of(|ctx| {
+        if ctx.rank() == 1 {
+            return ctx.recv(&mut [0], 0);
+        }
+        ctx.on_long_wait(|| panic!("as planned"));
+        let mut data = [1];
+        let pending = ctx.scope(|scope| scope.start_recv(&mut data, 1));
+        assert!(pending.ends_within(Duration::ZERO));
+        Ok(pending.wait().map(drop)?)
+    });
+    job.on(&[2]).fails_with(&["its hook panicked"]);
 }

@@ -2,17 +2,20 @@
 
 mod bench;
 mod bytes;
+mod doctor;
+mod flags;
 // Only the command launches, so the library's public API does not carry this layer.
 #[path = "../../launch/mod.rs"]
 mod launch;
 
-use clap::{Args, Parser, Subcommand};
-use launch::{Failure, Launch, Placement};
-use std::{ffi::OsString, fmt::Display, io::Write, process::ExitCode};
+use clap::{CommandFactory, Parser, Subcommand};
+use flags::PlacementFlags;
+use launch::{Failure, Launch, Options};
+use std::{error::Error, ffi::OsString, fmt::Display, io::Write, path::PathBuf, process::ExitCode};
 
 /// Hierarchical collective communication for distributed training.
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "tierce", version)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -22,80 +25,120 @@ struct Cli {
 enum Command {
     /// Start a program once for each rank
     ///
-    /// Each line of output starts with its rank. The first rank to fail stops the rest, and the
-    /// likeliest cause gives the exit code. Without -n or --layout there is one rank.
+    /// Each line of output starts with its rank. When a rank fails, the rest are stopped, and it
+    /// gives the exit code. Without a placement, the hosts are Slurm's, or else this one, with a
+    /// rank for each GPU.
     Run {
         #[command(flatten)]
         placement: PlacementFlags,
+        /// Start the whole job again after a failure, up to K times
+        #[arg(long, value_name = "K", default_value_t = 0)]
+        max_restarts: u32,
+        /// Let the others go on when a rank fails, for programs that shrink
+        #[arg(long)]
+        keep_going: bool,
+        /// Add each rank's output to a file rank-N.log in this folder, in place of printing it
+        #[arg(long, value_name = "FOLDER")]
+        output_dir: Option<PathBuf>,
         /// The program and its arguments
         #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
         program: Vec<OsString>,
     },
     /// Time a collective over a range of sizes, and check its results
     ///
-    /// Without -n or --layout there are two ranks, unless a launcher has started this command as
-    /// one rank of its job.
+    /// Without a placement there are two ranks, unless a launcher has started this command as one
+    /// rank of its job.
     Bench {
         #[command(flatten)]
         placement: PlacementFlags,
         #[command(flatten)]
         sweep: bench::Sweep,
     },
+    /// Check each host, show the nodes and the ring, and measure each link
+    Doctor {
+        #[command(flatten)]
+        placement: PlacementFlags,
+    },
+    /// Print a shell's script for completing this command
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    #[command(name = launch::AGENT_ARGUMENT, hide = true)]
+    Agent {
+        #[arg(long)]
+        count_gpus: bool,
+    },
     #[command(name = launch::KEEPER_ARGUMENT, hide = true)]
     Keep,
 }
 
-#[derive(Args)]
-#[group(multiple = false)]
-struct PlacementFlags {
-    /// Start N ranks, as one node
-    #[arg(short = 'n', value_name = "N", value_parser = Placement::from_count, allow_negative_numbers = true)]
-    ranks: Option<Placement>,
-    /// Make nodes of these sizes on this machine, which talk through TCP
-    #[arg(long, value_name = "4,2,1", value_parser = Placement::from_layout, allow_hyphen_values = true)]
-    layout: Option<Placement>,
-}
-
-impl PlacementFlags {
-    fn given(self) -> Option<Placement> {
-        self.ranks.or(self.layout)
-    }
-}
-
 fn main() -> ExitCode {
     match Cli::parse().command {
-        Command::Run { placement, mut program } => {
-            let placement = placement.given().unwrap_or(Placement::one_node(1));
+        Command::Run { placement, max_restarts, keep_going, output_dir, mut program } => {
             let arguments = program.split_off(1);
-            launched(
-                Launch { placement, program: program.remove(0), arguments, prefix_stdout: true }
-                    .run(),
-            )
+            let more = |options| Options { max_restarts, keep_going, output_dir, ..options };
+            launch(placement, None, program.pop(), arguments, more)
         }
-        Command::Bench { placement, sweep } => match (sweep.check(), placement.given()) {
-            (Err(problem), _) => fail(problem, 2),
-            (Ok(()), None)
-                if std::env::var_os("WORLD_SIZE").is_some_and(|size| !size.is_empty()) =>
-            {
-                sweep.run().map_or_else(|problem| fail(problem, 1), |()| ExitCode::SUCCESS)
-            }
-            (Ok(()), placement) => {
-                launched(launch_bench(placement.unwrap_or(Placement::one_node(2)), &sweep))
-            }
+        Command::Bench { placement, sweep } => match sweep.check() {
+            Err(problem) => fail(problem, 2),
+            Ok(()) if is_a_rank(&placement) => finish(sweep.run()),
+            Ok(()) => launch(placement, Some(2), None, sweep.arguments(), |options| options),
         },
-        Command::Keep => {
-            launch::keep().map_or_else(|problem| fail(problem, 1), |()| ExitCode::SUCCESS)
+        Command::Doctor { placement } if is_a_rank(&placement) => finish(doctor::examine()),
+        Command::Doctor { placement } => {
+            launch(placement, None, None, vec!["doctor".into()], |options| options)
         }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "tierce", &mut script);
+            finish(std::io::stdout().write_all(&script))
+        }
+        Command::Agent { count_gpus } => finish(launch::serve(count_gpus)),
+        Command::Keep => finish(launch::keep()),
     }
 }
 
-fn launch_bench(placement: Placement, sweep: &bench::Sweep) -> Result<(), Failure> {
-    let (program, arguments) = (std::env::current_exe()?.into(), sweep.arguments());
-    Launch { placement, program, arguments, prefix_stdout: false }.run()
+/// Whether a launcher has started this process as one rank of a job.
+fn is_a_rank(placement: &PlacementFlags) -> bool {
+    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+    let in_step = std::env::var("SLURM_STEP_NUM_TASKS").is_ok_and(|tasks| tasks != "1");
+    let sizes = ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PADDLE_TRAINER_ENDPOINTS"];
+    placement.given().is_none() && (in_step || sizes.into_iter().any(is_set))
 }
 
-fn launched(outcome: Result<(), Failure>) -> ExitCode {
-    outcome.map_or_else(|failure| fail(&failure, failure.exit_code()), |()| ExitCode::SUCCESS)
+fn launch(
+    flags: PlacementFlags,
+    ranks_here: Option<usize>,
+    program: Option<OsString>,
+    arguments: Vec<OsString>,
+    more: impl FnOnce(Options) -> Options,
+) -> ExitCode {
+    let dry_run = flags.dry_run;
+    let launch = match flags.resolve(ranks_here) {
+        Ok((placement, options)) => {
+            Launch { placement, program, arguments, options: more(options) }
+        }
+        Err(problem) => return fail(problem, 2),
+    };
+    if dry_run {
+        return finish(
+            launch.describe().and_then(|plan| std::io::stdout().write_all(plan.as_bytes())),
+        );
+    }
+    match launch.run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure @ Failure::Interrupted(rustix::process::Signal::PIPE))
+            if launch.options.output_dir.is_none() =>
+        {
+            failure.exit_code().into()
+        }
+        Err(failure) => fail(&failure, failure.exit_code()),
+    }
+}
+
+fn finish(outcome: Result<(), impl Into<Box<dyn Error>>>) -> ExitCode {
+    outcome.map_or_else(|problem| fail(problem.into(), 1), |()| ExitCode::SUCCESS)
 }
 
 fn fail(problem: impl Display, code: u8) -> ExitCode {

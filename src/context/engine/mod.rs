@@ -197,12 +197,18 @@ impl Engine {
         let waiter = Waiter { traffic, board, crowded: *crowded };
         let mut call =
             Call { layout, me: *me, link: traffic, board: &board.with(traffic), workspace };
-        (traffic.peers.check(number))
+        let start = traffic.peers.span_start();
+        let outcome = (traffic.peers.check(number))
             .and_then(|()| waiter.block_on(pin!(algorithm(&mut call))))
             .map(|()| traffic.peers.finish(number))
             .map_err(|fault| {
                 failure.insert(traffic.peers.settle(traffic.call.get(), *fault)).clone()
-            })
+            });
+        if let Some(start) = start {
+            let call = traffic.call.get();
+            traffic.peers.span("calls", call.name(), &call.describe(true), start);
+        }
+        outcome
     }
 }
 

@@ -132,6 +132,7 @@ impl<'a, P: Peers> ActiveBoard<'a, P> {
         let receipt = segment.receipt(self.board.me, from, lane == Lane::All);
         position.release(position.next(segment.cells_for(len)), receipt);
         neighbour.may_wait.set(true);
+        self.traffic.peers.meters(self.board.ranks[from.0]).received.add(len);
         self.traffic.moved.set(true);
     }
 }
@@ -155,7 +156,10 @@ impl<P: Peers> Board for ActiveBoard<'_, P> {
         // SAFETY: the place was just reserved.
         unsafe { slot.write(self.traffic.call.get(), frame) };
         position.publish(place, slot.stamp);
-        readers.for_each(|reader| board.neighbours[reader.0].may_wait.set(true));
+        for reader in readers {
+            board.neighbours[reader.0].may_wait.set(true);
+            self.traffic.peers.meters(board.ranks[reader.0]).sent.add(frame.len());
+        }
         self.traffic.moved.set(true);
         Poll::Ready(Ok(()))
     }

@@ -1,0 +1,54 @@
+//! Slurm's short form for a list of hosts, such as `gpu[01-03,7],login`.
+
+/// Far more than any job has.
+const MAX_HOSTS: usize = 1 << 16;
+
+/// `None` if the list is malformed, or too long.
+pub(crate) fn expand(list: &str) -> Option<Vec<String>> {
+    let mut depth = 0;
+    let is_between_names = |c| {
+        depth += i32::from(c == '[') - i32::from(c == ']');
+        c == ',' && depth == 0
+    };
+    let mut hosts = Vec::new();
+    for pattern in list.trim().split(is_between_names) {
+        let (mut names, mut rest) = (vec![String::new()], pattern);
+        while let Some((text, after)) = rest.split_once('[') {
+            let (ranges, after) = after.split_once(']')?;
+            let numbers = numbers(ranges).filter(|all| all.len() * names.len() <= MAX_HOSTS)?;
+            let with_each = |name: &String| {
+                numbers.iter().map(|n| format!("{name}{text}{n}")).collect::<Vec<_>>()
+            };
+            (names, rest) = (names.iter().flat_map(with_each).collect(), after);
+        }
+        hosts.extend(names.into_iter().map(|name| name + rest));
+        if pattern.is_empty() || rest.contains(']') || hosts.len() > MAX_HOSTS {
+            return None;
+        }
+    }
+    Some(hosts)
+}
+
+/// A range keeps the width of its first number.
+fn numbers(ranges: &str) -> Option<Vec<String>> {
+    let mut numbers = Vec::new();
+    for range in ranges.split(',') {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        let (width, first, last) =
+            (first.len(), first.parse::<usize>().ok()?, last.parse::<usize>().ok()?);
+        if last.checked_sub(first)? >= MAX_HOSTS.saturating_sub(numbers.len()) {
+            return None;
+        }
+        numbers.extend((first..=last).map(|number| format!("{number:0width$}")));
+    }
+    Some(numbers)
+}
+
+#[test]
+fn ranges_expand_with_their_zeros_and_nonsense_is_refused() {
+    let hosts = expand("gpu[08-10,7],login,r[1-2]n[1,3]-ib").unwrap().join(" ");
+    assert_eq!(hosts, "gpu08 gpu09 gpu10 gpu7 login r1n1-ib r1n3-ib r2n1-ib r2n3-ib");
+    for bad in ["", "a[1", "a]", "a[2-1]", "a[x]", "a,,b", "a[0-99999999999]"] {
+        assert_eq!(expand(bad), None, "{bad}");
+    }
+}
