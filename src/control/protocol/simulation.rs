@@ -233,15 +233,14 @@ impl Cluster {
                 Output::Dismiss(rank) if process.followers.remove(&rank) => {
                     self.post(me, rank, Input::HubClosed(me));
                 }
-                Output::Probe(rank) => {
-                    if self.is_dead(rank) {
-                        self.post(rank, me, Input::FollowerClosed(rank));
-                    }
+                Output::Probe(rank) if self.is_dead(rank) => {
+                    self.post(rank, me, Input::FollowerClosed(rank));
                 }
-                Output::Gone(rank) => drop(process.gone.insert(rank)),
+                Output::Gone(rank) => drop(self.processes[me.0].gone.insert(rank)),
                 // Every rank's next call needs every other.
                 Output::Departed { context, rank, from_call, loss } => {
                     let verdict = Verdict { context, from_call, cause: Cause::Lost(rank, loss) };
+                    let process = &mut self.processes[me.0];
                     process.protocol.handle(Input::Propose(verdict), &process.status);
                 }
                 Output::Failed(verdict) => {
