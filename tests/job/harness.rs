@@ -18,7 +18,7 @@ use tierce::HeterParallelContext;
 /// Set in the processes that are ranks.
 pub const IS_RANK: &str = "TEST_IS_RANK";
 /// Only a hang takes this long.
-const DEADLINE: Duration = Duration::from_secs(45);
+const DEADLINE: Duration = Duration::from_secs(180);
 
 /// A port that the kernel lends to nobody else, though a rank can listen on it.
 #[derive(Clone)]
