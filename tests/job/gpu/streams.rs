@@ -98,3 +98,24 @@ fn a_piece_goes_round_the_ring_and_back_while_later_ones_are_still_on_the_device
     let at = |line: String| late[0].find(&format!("record {line}\n")).unwrap();
     assert!(at("ncclAllGather:1".into()) < at(format!("to_host:{}", copies - 1)));
 }
+
+#[test]
+fn a_message_needs_each_of_its_waits() {
+    let job = Job::of(|ctx| {
+        let (sums, memory) = (reduced::<i32>(Sum, 2, 100_000).unwrap(), Computed::on(&ctx)?);
+        // Rank 0 has the device, and either sends or receives.
+        let mut values = vec![0; sums.len()];
+        match (ctx.rank(), &*given("CALL")) {
+            (0, "send") => ctx.send(&memory.hold(sums)?, 1),
+            (0, _) => {
+                let mut data = memory.hold(values)?;
+                ctx.recv(&mut data, 1).and_then(|()| check(&ctx, &data))
+            }
+            (_, "send") => ctx.recv(&mut values, 0).map(|()| assert!(values == sums, "wrong sums")),
+            _ => ctx.send(&sums, 0),
+        }
+    });
+    for call in ["send", "recv"] {
+        assert_every_wait_is_needed(&job.on(&[2]).with("CALL", call), &[("host", 2)]);
+    }
+}
