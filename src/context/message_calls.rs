@@ -6,7 +6,7 @@ use super::{
     messages::{Mail, Ticket},
 };
 use crate::{
-    collectives::{Fault, Trouble, both},
+    collectives::{Fault, both},
     element::{DType, Element},
     error::Result,
     transport::check_soon,
@@ -133,15 +133,11 @@ impl HeterParallelContext {
             let (offer, idle) = (mail.post.peek(from, tag), start.elapsed());
             if offer.is_none() {
                 membership.attend_mail(from, false, idle)?;
-                membership
-                    .job
-                    .interruption(idle)
-                    .map_or(Ok(()), |reason| Err(Box::new(Trouble::Aborted(reason))))?;
             }
             if offer.is_some() || idle >= limit {
                 return Poll::Ready(Ok(offer));
             }
-            check_soon(Some(limit - idle), idle);
+            check_soon(limit - idle);
             Poll::Pending
         });
         Ok(found.map_err(|fault: Fault| mail.settle("probe", *fault))?.map(|offer| {

@@ -8,7 +8,7 @@ use crate::{
     error::{Error, Result},
     observe::Meter,
     topology::Rank,
-    transport::{Direction, LETTER_BYTES, Label, Offer, Post, check_soon},
+    transport::{Direction, LETTER_BYTES, Label, Offer, Post, check_soon, nap},
 };
 use std::{
     sync::{Arc, Mutex, PoisonError},
@@ -219,10 +219,6 @@ impl Mail {
             let connected =
                 ticket.peer.is_some_and(|peer| self.post.is_connected(peer, ticket.direction));
             membership.attend_mail(ticket.peer, connected, idle)?;
-            membership
-                .job
-                .interruption(idle)
-                .map_or(Ok(()), |reason| Err(Box::new(Trouble::Aborted(reason))))?;
             membership.log_wait(ticket.title(), ticket.peer, idle, &mut times_logged);
             match idle > membership.timeout() {
                 true => Poll::Ready(Err(Trouble::Unanswered(ticket.peer).into())),
@@ -238,7 +234,7 @@ impl Mail {
             if event.is_complete()? {
                 return Poll::Ready(Ok(()));
             }
-            check_soon(None, since.elapsed());
+            check_soon(nap(since.elapsed()));
             Poll::Pending
         })
         .await

@@ -50,6 +50,10 @@ impl Membership {
         }
     }
 
+    fn check_hook(&self, idle: Duration) -> Result<(), Fault> {
+        self.job.interruption(idle).map_or(Ok(()), |reason| Err(Trouble::Aborted(reason).into()))
+    }
+
     fn note_suspect(&self, peer: Rank, idle: Duration) {
         let peer = self.members()[peer.0];
         if idle >= SUSPECT_AFTER {
@@ -82,7 +86,7 @@ impl Membership {
         };
         deserter.map_or(Ok(()), |peer| Err(Trouble::Closed(peer)))?;
         peer.into_iter().for_each(|peer| self.note_suspect(peer, idle));
-        Ok(())
+        self.check_hook(idle)
     }
 
     /// Logs a long wait for a message, if it is time to. Counts that in `times_logged`.
@@ -146,7 +150,7 @@ impl Peers for Arc<Membership> {
         self.watch.state().slept_in = Some(call);
         self.watch.slept.store(true, Relaxed);
         self.check(call.number)?;
-        self.job.interruption(idle).map_or(Ok(()), |reason| Err(Trouble::Aborted(reason)))?;
+        self.check_hook(idle)?;
         if call.number == 0 && self.id() != ContextId::WORLD {
             self.check_joiners(idle)?;
         }

@@ -15,4 +15,4 @@ pub(crate) use descriptor::{Descriptor, Origin};
 pub(crate) use mail::{Correspondents, Direction, LETTER_BYTES, Label, Offer, Post, check_soon};
 pub(crate) use shm::{ActiveBoard, SharedBoard, can_share_memory};
 pub(crate) use traffic::{Peers, Traffic};
-pub(crate) use wait::Waiter;
+pub(crate) use wait::{Waiter, nap};

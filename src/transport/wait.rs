@@ -29,7 +29,7 @@ pub(super) fn yield_for(crowded: bool) -> Duration {
 }
 
 /// The time between looks at something that wakes nobody: a small share of the wait so far.
-pub(super) fn nap(waited: Duration) -> Duration {
+pub(crate) fn nap(waited: Duration) -> Duration {
     (waited / 32).min(Duration::from_millis(10))
 }
 
@@ -71,7 +71,7 @@ impl<P: Peers> Waiter<'_, P> {
     #[inline(never)]
     fn rest(&self, idle: &mut Idle) -> Result<(), Fault> {
         let waited = idle.since.get_or_insert_with(Instant::now).elapsed();
-        self.charge(waited - std::mem::replace(&mut idle.charged, waited));
+        self.charge(idle, waited);
         if waited < yield_for(self.crowded) {
             std::thread::yield_now();
             return Ok(());
@@ -101,7 +101,7 @@ impl<P: Peers> Waiter<'_, P> {
                 (_, None) => self.sleep(&stalls, limit.min(LONGEST_SLEEP))?,
             }
             let waited = idle.since.map_or(waited, |since| since.elapsed());
-            self.charge(waited - std::mem::replace(&mut idle.charged, waited));
+            self.charge(idle, waited);
         }
         // Whatever is posted before this is seen by the next poll; whatever comes after rings.
         self.board.announce_sleep();
@@ -109,8 +109,9 @@ impl<P: Peers> Waiter<'_, P> {
         Ok(())
     }
 
-    /// Counts time against each rank that the call waits for.
-    fn charge(&self, time: Duration) {
+    /// Counts the time since the last charge against each rank that the call waits for.
+    fn charge(&self, idle: &mut Idle, waited: Duration) {
+        let time = waited - std::mem::replace(&mut idle.charged, waited);
         let stalls = self.traffic.stalls.borrow();
         let peers = stalls.iter().filter_map(|&stall| match stall {
             Stall::On(peer) | Stall::Socket(peer, _) => Some(peer),

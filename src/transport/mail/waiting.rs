@@ -5,7 +5,7 @@
 use super::{Correspondents, Direction, Post, State};
 use crate::{
     topology::Rank,
-    transport::wait::{LONGEST_SLEEP, nap, yield_for},
+    transport::wait::{LONGEST_SLEEP, yield_for},
 };
 use rustix::event::{PollFd, PollFlags, Timespec, epoll};
 use std::{
@@ -25,9 +25,8 @@ pub(super) struct Sleep {
 
 thread_local!(static LIMIT: Cell<Option<Duration>> = const { Cell::new(None) });
 
-/// Says that the current poll waits for something that wakes nobody: a moment, or else a device.
-pub(crate) fn check_soon(within: Option<Duration>, waited: Duration) {
-    let limit = within.unwrap_or(nap(waited));
+/// Says that the current poll waits for something that wakes nobody, so the next is due in `limit`.
+pub(crate) fn check_soon(limit: Duration) {
     LIMIT.set(Some(LIMIT.get().map_or(limit, |other| other.min(limit))));
 }
 
