@@ -10,6 +10,11 @@ impl HeterParallelContext {
         self.membership.abort(reason);
     }
 
+    /// How long this rank's calls wait for live ranks.
+    pub fn timeout(&self) -> Duration {
+        self.membership.timeout()
+    }
+
     /// Changes how long this rank's calls wait for live ranks, those in progress too. Contexts
     /// derived from now on start with the same.
     pub fn set_timeout(&self, timeout: Duration) {

@@ -1,0 +1,160 @@
+"""The class that PyTorch calls, once for each process group."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+from . import _calls as calls
+from . import _sparse as sparse
+from ._group import Group
+from ._plan import Plan, Refusal
+from ._rendezvous import join
+from ._work import Work
+
+Tensors = list[Tensor]
+_BLOCKING = c10d.BarrierOptions()
+_BLOCKING.asyncOp = False
+
+
+class Backend(c10d.Backend):
+    """Its methods are PyTorch's, with PyTorch's names. Ranks are those of the group."""
+
+    # PyTorch 2.14 and 2.15 recurse without end on the inherited ones.
+    supports_coalescing = False
+    supports_splitting = False
+
+    def __init__(self, place: Any, options: object = None) -> None:
+        rank, size = place.group_rank, place.group_size
+        super().__init__(rank, size)
+        context = join(place.store, rank, size, place.timeout, place.global_ranks_in_group)
+        self._group = Group(context, rank, size)
+        self._run = self._group.collective
+
+    def getBackendName(self) -> str:
+        return "tierce"
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._group.collectives
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from 0, so there is nothing to agree on."""
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._group.context.timeout = timeout
+
+    def abort(self) -> None:
+        self._group.context.abort("its process group was aborted")
+        self._group.close()
+
+    def shutdown(self) -> None:
+        self._group.close()
+
+    def barrier(self, opts: Any) -> Work | None:
+        work = self._run("barrier", opts, calls.barrier)
+        # Programs use a barrier in place of waiting for each call before it.
+        self._group.completer.catch_up()
+        return work
+
+    def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
+        """As with Gloo, rank 0 keeps the time."""
+        own = c10d.BarrierOptions()
+        own.asyncOp = False
+        if self._group.rank == 0:
+            own.timeout = opts.timeout
+        try:
+            self._run("monitored_barrier", own, calls.barrier)
+        except dist.DistBackendError as error:
+            if ranks := getattr(error, "ranks", None):
+                shown = ", ".join(map(str, ranks if wait_all_ranks else ranks[:1]))
+                who = f"Ranks {shown}" if wait_all_ranks else f"Rank {shown}"
+                error.args = (f"{who} failed to pass monitoredBarrier: {error}",)
+            raise
+
+    def allreduce(self, tensors: Tensors, opts: Any) -> Work | None:
+        if len(tensors) == 1 and tensors[0].is_sparse:
+            return self.allreduce_sparse(tensors, opts)
+        return self._run("all_reduce", opts, calls.all_reduce, tensors, opts.reduceOp)
+
+    def allreduce_sparse(self, tensors: Tensors, opts: Any) -> Work | None:
+        """It has ended when it returns, since its first exchange gives the others their sizes."""
+
+        def all_gather(shares: Sequence[Tensor], own: Tensor) -> None:
+            self._run("all_reduce", _BLOCKING, calls.all_gather, [shares], [own])
+
+        try:
+            sparse.check(tensors[0], opts.reduceOp)
+        except Refusal as refusal:
+            raise self._group.refuse("all_reduce", refusal) from None
+        sparse.all_reduce(tensors[0], opts.reduceOp, self._group.size, all_gather)
+        plan = Plan(self._group.rank, self._group.size)
+        plan.device, plan.results = tensors[0].device, tensors
+        return self._group.ended("all_reduce", plan) if opts.asyncOp else None
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work | None:
+        name = "all_reduce_coalesced"
+        return self._run(name, opts, calls.all_reduce_coalesced, tensors, opts.reduceOp)
+
+    def broadcast(self, tensors: Tensors, opts: Any) -> Work | None:
+        return self._run("broadcast", opts, calls.broadcast, tensors, opts.rootRank)
+
+    def reduce(self, tensors: Tensors, opts: Any) -> Work | None:
+        return self._run("reduce", opts, calls.reduce, tensors, opts.reduceOp, opts.rootRank)
+
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work | None:
+        return self._run("all_gather", opts, calls.all_gather, outputs, inputs)
+
+    def allgather_coalesced(
+        self, outputs: list[Tensors], inputs: Tensors, opts: Any
+    ) -> Work | None:
+        return self._run("all_gather_coalesced", opts, calls.all_gather_coalesced, outputs, inputs)
+
+    def all_gather_single(self, output: Tensor, own: Tensor, opts: Any) -> Work | None:
+        return self.all_gather_single_coalesced([output], [own], opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any
+    ) -> Work | None:
+        return self._run("all_gather", opts, calls.all_gather_single, outputs, inputs)
+
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work | None:
+        op = opts.reduceOp
+        return self._run("reduce_scatter", opts, calls.reduce_scatter, outputs, inputs, op)
+
+    def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any) -> Work | None:
+        return self.reduce_scatter_single_coalesced([output], [whole], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any
+    ) -> Work | None:
+        op = opts.reduceOp
+        return self._run("reduce_scatter", opts, calls.reduce_scatter_single, outputs, inputs, op)
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work | None:
+        return self._run("all_to_all", opts, calls.all_to_all, outputs, inputs)
+
+    def all_to_all_single(
+        self, output: Tensor, whole: Tensor, expected: list[int], sent: list[int], opts: Any
+    ) -> Work | None:
+        return self._run("all_to_all", opts, calls.all_to_all_single, output, whole, expected, sent)
+
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work | None:
+        return self._run("gather", opts, calls.gather, outputs, inputs, opts.rootRank)
+
+    def gather_single(self, output: Tensor, own: Tensor, opts: Any) -> Work | None:
+        return self._run("gather", opts, calls.gather_single, output, own, opts.rootRank)
+
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work | None:
+        return self._run("scatter", opts, calls.scatter, outputs, inputs, opts.rootRank)
+
+    def send(self, tensors: Tensors, to: int, tag: int) -> Work:
+        return self._group.message("send", calls.send, tensors, to, tag)
+
+    def recv(self, tensors: Tensors, sender: int, tag: int) -> Work:
+        return self._group.message("recv", calls.recv, tensors, sender, tag)
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
+        return self._group.message("recv", calls.recv, tensors, None, tag)

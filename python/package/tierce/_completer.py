@@ -1,0 +1,76 @@
+"""The threads that act on a call's end when nobody waits for it."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable
+
+from ._native import Call, Context
+
+_MAX_IDLE = 4
+
+
+class Completer:
+    """Runs an action when its call ends. An action must do nothing if it is run early, or again.
+
+    Completing a future runs users' callbacks, which may wait for other calls. So while any action
+    is due, one thread is always listening, however many are busy.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._lock = threading.Lock()
+        self._tokens = itertools.count()
+        self._actions: dict[int, Callable[[], object]] = {}
+        self._threads: set[threading.Thread] = set()
+        self._listening = 0
+
+    def after(self, call: Call, action: Callable[[], object]) -> None:
+        with self._lock:
+            token = next(self._tokens)
+            self._actions[token] = action
+            self._keep_listening()
+        call.watch(token)
+
+    def catch_up(self) -> None:
+        """Runs on this thread whatever is due."""
+        for action in self._actions.copy().values():
+            action()
+
+    def join(self) -> None:
+        """Once the context is closed. A thread still at work would abort the process at exit."""
+        while threads := self._threads - {threading.current_thread()}:
+            for thread in threads:
+                thread.join()
+
+    def _keep_listening(self) -> None:
+        if self._actions and not self._listening:
+            # Python would wait for any other kind of thread before `atexit` could end it.
+            thread = threading.Thread(target=self._serve, name="tierce-futures", daemon=True)
+            # No thread can start while the interpreter shuts down.
+            with contextlib.suppress(RuntimeError):
+                thread.start()
+                self._threads.add(thread)
+                self._listening += 1
+
+    def _serve(self) -> None:
+        try:
+            while self._act_once():
+                pass
+        finally:
+            with self._lock:
+                self._threads.discard(threading.current_thread())
+
+    def _act_once(self) -> bool:
+        token = self._context.next_ended()
+        with self._lock:
+            self._listening -= 1
+            if token is None:
+                return False
+            self._keep_listening()
+        self._actions[token]()
+        with self._lock:
+            del self._actions[token]
+            is_needed = self._listening < _MAX_IDLE
+            self._listening += is_needed
+            return is_needed

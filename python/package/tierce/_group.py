@@ -1,0 +1,135 @@
+"""Runs plans on one group's context, from the join to the exit."""
+
+import atexit
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ._completer import Completer
+from ._native import Call, Context, Request
+from ._plan import NO_MEMORY, Plan, Refusal
+from ._work import Work, current_stream, raw
+
+_ZERO = timedelta(0)
+_open: list["Group"] = []
+
+
+class Group:
+    def __init__(self, context: Context, rank: int, size: int) -> None:
+        self.context, self.rank, self.size = context, rank, size
+        self.collectives = 0
+        # The collective that was started last.
+        self.latest: Call | None = None
+        self.completer = Completer(context)
+        _open.append(self)
+
+    def collective(
+        self, name: str, options: Any, lay_out: Callable[..., None], *arguments: object
+    ) -> Work | None:
+        """Gives `None` for a blocking call."""
+        self.collectives += 1
+        plan = Plan(self.rank, self.size)
+        try:
+            lay_out(plan, *arguments)
+        except Refusal as refusal:
+            raise self.refuse(name, refusal) from None
+        limit = options.timeout if options.timeout >= _ZERO else None
+        with _profiled(name):
+            if options.asyncOp or limit is not None or (plan.device and plan.device.type != "cpu"):
+                work = self._start(name, plan, limit, is_collective=True)
+                if options.asyncOp:
+                    return work
+                work.wait()
+                return None
+            for step in plan.steps:
+                self.context.run(*step)
+            if plan.copies:
+                plan.finish()
+        return None
+
+    def message(self, name: str, lay_out: Callable[..., None], *arguments: object) -> Work:
+        plan = Plan(self.rank, self.size)
+        try:
+            lay_out(plan, *arguments)
+        except Refusal as refusal:
+            raise dist.DistBackendError(f"{name} has {refusal}") from None
+        with _profiled(name):
+            return self._start(name, plan, None, is_collective=False)
+
+    def refuse(self, name: str, refusal: Refusal) -> dist.DistBackendError:
+        """Takes the call's turn with one that the library refuses too.
+
+        Where other ranks made the call, they then hear of a mismatch. They would otherwise wait,
+        or take this rank's next call for it.
+        """
+        self.latest = self.context.start(
+            Request.AllReduce("AVG"), "uint8", NO_MEMORY, NO_MEMORY, None
+        )
+        return dist.DistBackendError(f"{name} has {refusal}")
+
+    def _start(self, name: str, plan: Plan, limit: timedelta | None, is_collective: bool) -> Work:
+        stream = current_stream(plan)
+        place = None if stream is None else raw(stream)
+        calls = [self.context.start(*step, place) for step in plan.steps]
+        # The calls hold their own tensors, and let go when they end.
+        plan.steps.clear()
+        if calls and is_collective:
+            self.latest = calls[-1]
+        return Work(self, name, plan, calls, stream, limit)
+
+    def ended(self, name: str, plan: Plan) -> Work:
+        """The handle of a call whose results are there, or are queued on the current stream."""
+        return Work(self, name, plan, [], current_stream(plan))
+
+    def enforce(self, call: Call, limit: timedelta, spent: timedelta) -> None:
+        """Waits for a call that has a timeout of its own.
+
+        The library knows who is missing, but has one timeout for all calls. So a shorter one takes
+        effect only once it has run out, when the group is about to fail anyway.
+        """
+        usual = self.context.timeout
+        try:
+            self.context.timeout = max(usual, limit)
+            if not call.ends_within(max(limit - spent, _ZERO)):
+                self.context.timeout = limit
+                call.ends_within(None)
+        finally:
+            self.context.timeout = usual
+
+    def close(self) -> None:
+        """Lets the calls that were started end, unless the program is ending on an exception."""
+        if self not in _open:
+            return
+        _open.remove(self)
+        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        is_failing = error is not None and not (isinstance(error, SystemExit) and not error.code)
+        try:
+            self.context.drain(f"it raised {type(error).__name__}" if is_failing else None)
+        finally:
+            self.context.close()
+            self.completer.join()
+
+
+def _profiled(name: str) -> contextlib.AbstractContextManager[object]:
+    if torch._C._autograd._profiler_enabled():
+        return torch.profiler.record_function(f"tierce:{name}")
+    return _UNPROFILED
+
+
+_UNPROFILED = contextlib.nullcontext()
+
+
+@atexit.register
+def _close_all() -> None:
+    while _open:
+        _open[-1].close()
+
+
+# A child has none of the threads, and must leave its parent's groups alone.
+os.register_at_fork(after_in_child=_open.clear)

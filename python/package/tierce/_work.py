@@ -1,0 +1,165 @@
+"""The handle of a call that has been started."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from ._native import Call
+from ._plan import Plan
+
+if TYPE_CHECKING:
+    from ._group import Group
+
+_ZERO = timedelta(0)
+# Before 2.16, `set_exception` stores an error as a value, which DDP would take for a tensor.
+_CAN_SET_EXCEPTION = hasattr(torch._C.Future, "_set_exception")
+
+
+def current_stream(plan: Plan) -> torch.cuda.Stream | None:
+    on_gpu = plan.device is not None and plan.device.type == "cuda"
+    return torch.cuda.current_stream(plan.device) if on_gpu else None
+
+
+def raw(stream: torch.cuda.Stream) -> tuple[int, int]:
+    return stream.device.index, stream.cuda_stream
+
+
+class Work(dist.Work):
+    """Whoever first sees that the calls have ended finishes the plan, and completes the future."""
+
+    def __init__(
+        self,
+        group: "Group",
+        name: str,
+        plan: Plan,
+        calls: list[Call],
+        stream: torch.cuda.Stream | None = None,
+        limit: timedelta | None = None,
+    ) -> None:
+        super().__init__()
+        self._group, self._name, self._plan, self._calls = group, name, plan, calls
+        self._stream, self._limit, self._start = stream, limit, time.monotonic()
+        self._lock = threading.RLock()
+        self._is_settled = self._is_watched = False
+        self._error: Exception | None = None
+        self._sender: int | None = None
+        self._copied: torch.cuda.Event | None = None
+        self._future: Future[list[Tensor]] | None = None
+        self._promise: Future[list[Tensor]] | None = None
+        if plan.copies:
+            self._watch()
+
+    def wait(self, timeout: timedelta | None = _ZERO) -> bool:
+        """On a GPU, the current stream follows the call, and the host need not wait for its end."""
+        stream = current_stream(self._plan)
+        limit = timeout if timeout is not None and timeout > _ZERO else None
+        if stream is not None and limit is None and self._may_go_ahead():
+            self._go_ahead(stream)
+        elif self._ends_within(limit):
+            self._settle()
+        else:
+            raise dist.DistBackendError(
+                f"{self._name} has not ended within the timeout of {limit} given to wait: "
+                "it goes on, and waits for another rank"
+            )
+        if self._error is not None:
+            # With its traceback, it would keep this work and its tensors in a cycle.
+            raise self._error.with_traceback(None)
+        if stream is not None and self._copied is not None:
+            stream.wait_event(self._copied)
+        return True
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def is_completed(self) -> bool:
+        if has_ended := self._ends_within(_ZERO):
+            self._settle()
+        return has_ended
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._plan.results
+
+    def source_rank(self) -> int:
+        self.wait()
+        if self._sender is None:
+            raise dist.DistBackendError(f"{self._name} has no source rank: it is no receive")
+        return self._sender
+
+    def get_future(self) -> Future[list[Tensor]]:
+        with self._lock:
+            if self._future is None:
+                self._promise = Future(devices=[self._stream.device] if self._stream else [])
+                self._future = self._promise if _CAN_SET_EXCEPTION else self._promise.then(_value)
+                self._watch()
+        self.is_completed()
+        return self._future
+
+    def _watch(self) -> None:
+        if self._calls and not self._is_watched:
+            self._is_watched = True
+            self._group.completer.after(self._calls[-1], self.is_completed)
+
+    def _ends_within(self, limit: timedelta | None) -> bool:
+        if not self._calls:
+            return True
+        if limit is None and self._limit is not None:
+            spent = timedelta(seconds=time.monotonic() - self._start)
+            self._group.enforce(self._calls[-1], self._limit, spent)
+        return self._calls[-1].ends_within(limit)
+
+    def _may_go_ahead(self) -> bool:
+        # A stream can follow only all collectives so far, and a later one may wait for this rank.
+        is_latest = bool(self._calls) and self._calls[-1] is self._group.latest
+        return is_latest and self._limit is None and not self._plan.copies
+
+    def _go_ahead(self, stream: torch.cuda.Stream) -> None:
+        self._group.context.order_before(raw(stream))
+        for call in self._calls:
+            call.check()
+
+    @contextlib.contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        # Temporary tensors were allocated on it, so they may be used and freed there.
+        with contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+            yield
+
+    def _settle(self) -> None:
+        with self._lock:
+            if not self._is_settled:
+                self._finish()
+                self._is_settled = True
+            promise, self._promise = self._promise, None
+        # This runs users' callbacks, so it holds no lock.
+        if promise is not None and self._error is not None:
+            promise.set_exception(self._error)  # type: ignore[arg-type]
+        elif promise is not None:
+            with self._on_own_stream():
+                promise.set_result(self._plan.results)
+
+    def _finish(self) -> None:
+        try:
+            for call in self._calls:
+                self._sender = call.check()
+            if self._plan.copies or not self._calls:
+                with self._on_own_stream():
+                    self._plan.finish()
+                self._copied = None if self._stream is None else self._stream.record_event()
+        except Exception as error:  # noqa: BLE001 - it is raised again for whoever waits
+            self._error = error.with_traceback(None)
+
+
+def _value(future: Future[list[Tensor]]) -> list[Tensor]:
+    return future.wait()

@@ -1,0 +1,112 @@
+//! A started call. It lets go of its tensors when it ends, whether or not Python still holds it.
+
+use crate::{
+    context::Shared,
+    interrupt,
+    ledger::{Kind, TICK},
+    request::{Outcome, Started},
+};
+use pyo3::prelude::*;
+use std::{
+    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    task::{Poll, Wake, Waker},
+    time::{Duration, Instant},
+};
+
+#[pyclass(frozen, module = "tierce._native")]
+pub struct Call(Arc<Tracker>);
+
+struct Tracker {
+    shared: Arc<Shared>,
+    kind: Kind,
+    state: Mutex<State>,
+    ended: Condvar,
+}
+
+enum State {
+    /// With the token under which its end is to be reported.
+    Running(Started, Option<u64>),
+    Ended(Outcome),
+}
+
+impl Tracker {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn outcome_within(&self, limit: Duration) -> Option<Outcome> {
+        let is_running = |state: &mut State| matches!(state, State::Running(..));
+        let waited = self.ended.wait_timeout_while(self.state(), limit, is_running);
+        match &*waited.unwrap_or_else(PoisonError::into_inner).0 {
+            State::Running(..) => None,
+            State::Ended(outcome) => Some(outcome.clone()),
+        }
+    }
+}
+
+/// This runs on the library's threads, so it must never need the interpreter's lock.
+impl Wake for Tracker {
+    fn wake(self: Arc<Self>) {
+        let (waker, mut state) = (Waker::from(self.clone()), self.state());
+        let State::Running(call, token) = &mut *state else { return };
+        let Poll::Ready(outcome) = call.as_mut().poll(&mut std::task::Context::from_waker(&waker))
+        else {
+            return;
+        };
+        let token = *token;
+        *state = State::Ended(outcome);
+        self.ended.notify_all();
+        self.shared.ledger.announce(|entries| {
+            *entries.open(self.kind) -= 1;
+            entries.watched -= usize::from(token.is_some());
+            entries.ended.extend(token);
+        });
+    }
+}
+
+impl Call {
+    pub fn new(shared: Arc<Shared>, kind: Kind, call: Started) -> Self {
+        *shared.ledger.entries().open(kind) += 1;
+        let state = Mutex::new(State::Running(call, None));
+        let tracker = Arc::new(Tracker { shared, kind, state, ended: Condvar::new() });
+        tracker.wake_by_ref();
+        Self(tracker)
+    }
+}
+
+#[pymethods]
+impl Call {
+    /// Waits up to `limit`, or without one until the call has ended. Says whether it has.
+    fn ends_within(&self, py: Python, limit: Option<Duration>) -> PyResult<bool> {
+        let (start, limit) = (Instant::now(), limit.unwrap_or(Duration::MAX));
+        self.0.shared.check_origin()?;
+        let mut has_ended = self.0.outcome_within(Duration::ZERO).is_some();
+        while !has_ended && let Some(left) = limit.checked_sub(start.elapsed()) {
+            has_ended = py.detach(|| self.0.outcome_within(left.min(TICK)).is_some());
+            if !has_ended {
+                self.0.shared.check_signals(py)?;
+            }
+        }
+        Ok(has_ended)
+    }
+
+    /// Raises the error of a call that has failed. Gives the sender of a receive that has ended.
+    fn check(&self, py: Python) -> PyResult<Option<usize>> {
+        let outcome = self.0.outcome_within(Duration::ZERO).unwrap_or(Ok(None));
+        outcome.map_err(|error| self.0.shared.exception(py, &error))
+    }
+
+    /// Has `Context.next_ended` give this token once the call has ended. Call it at most once.
+    fn watch(&self, token: u64) {
+        interrupt::count_presses();
+        match &mut *self.0.state() {
+            State::Running(_, slot) => self.0.shared.ledger.announce(|entries| {
+                if entries.watched == 0 {
+                    entries.presses = interrupt::presses();
+                }
+                entries.watched += usize::from(slot.replace(token).is_none());
+            }),
+            State::Ended(_) => self.0.shared.ledger.announce(|e| e.ended.push_back(token)),
+        }
+    }
+}

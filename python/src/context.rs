@@ -1,0 +1,212 @@
+//! The context of one process group. Nothing here waits while it holds the interpreter's lock.
+
+use crate::{
+    DistBackendError,
+    call::Call,
+    interrupt,
+    join::join,
+    ledger::{Entries, Kind, Ledger, TICK},
+    memory::{Memory, RawStream},
+    request::{Request, with_type},
+};
+use pyo3::prelude::*;
+use std::{
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
+};
+use tierce::{Error, HeterParallelContext, Options, Result};
+
+/// How long closing waits for sends that no receive has matched.
+const SEND_GRACE: Duration = Duration::from_secs(10);
+
+#[pyclass(frozen, module = "tierce._native")]
+pub struct Context(Arc<Shared>);
+
+pub struct Shared {
+    /// `None` once it is closed.
+    context: Mutex<Option<Arc<HeterParallelContext>>>,
+    pub ledger: Ledger,
+    /// Ends each error's text, to say which group's ranks it names.
+    postscript: String,
+    process: u32,
+}
+
+fn exception(py: Python, error: &Error, postscript: &str) -> PyErr {
+    let text = error.to_string().replace("(TIERCE_TIMEOUT)", "(the timeout of the group or call)");
+    let exception = DistBackendError::new_err(text + postscript);
+    exception.value(py).setattr("ranks", error.ranks()).err().unwrap_or(exception)
+}
+
+impl Shared {
+    fn slot(&self) -> MutexGuard<'_, Option<Arc<HeterParallelContext>>> {
+        self.context.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Runs `work` without the interpreter's lock.
+    fn detached<R: Send>(
+        &self,
+        py: Python,
+        work: impl FnOnce(&HeterParallelContext) -> Result<R> + Send,
+    ) -> PyResult<R> {
+        let context = self.open()?;
+        let outcome = py.detach(move || work(&context));
+        interrupt::raised().map_or_else(|| outcome.map_err(|e| self.exception(py, &e)), Err)
+    }
+
+    fn open(&self) -> PyResult<Arc<HeterParallelContext>> {
+        let context = self.slot().clone();
+        context.ok_or_else(|| DistBackendError::new_err("the process group has been destroyed"))
+    }
+
+    pub fn exception(&self, py: Python, error: &Error) -> PyErr {
+        exception(py, error, &self.postscript)
+    }
+
+    pub fn check_origin(&self) -> PyResult<()> {
+        let problem = "this call belongs to the process that this one was forked from";
+        (self.process == std::process::id())
+            .then_some(())
+            .ok_or_else(|| DistBackendError::new_err(problem))
+    }
+
+    fn abort(&self, py: Python, reason: &str) {
+        let context = self.slot().clone();
+        py.detach(move || context.into_iter().for_each(|context| context.abort(reason)));
+    }
+
+    /// A wait that a signal's handler ends leaves the ranks out of step, so it ends the group too.
+    pub fn check_signals(&self, py: Python) -> PyResult<()> {
+        py.check_signals().inspect_err(|_| self.abort(py, interrupt::REASON))
+    }
+}
+
+#[pymethods]
+impl Context {
+    #[new]
+    fn new(
+        store: &Bound<PyAny>,
+        rank: usize,
+        size: usize,
+        timeout: Option<Duration>,
+        postscript: String,
+    ) -> PyResult<Self> {
+        let mut options = Options::default();
+        options.timeout = timeout;
+        let context = join(store, rank, size, options)?
+            .map_err(|error| exception(store.py(), &error, &postscript))?;
+        context.on_long_wait(interrupt::hook);
+        let (context, process) = (Mutex::new(Some(Arc::new(context))), std::process::id());
+        Ok(Self(Arc::new(Shared { context, ledger: Ledger::default(), postscript, process })))
+    }
+
+    #[getter]
+    fn get_timeout(&self) -> PyResult<Duration> {
+        Ok(self.0.open()?.timeout())
+    }
+
+    #[setter]
+    fn set_timeout(&self, timeout: Duration) -> PyResult<()> {
+        self.0.open().map(|context| context.set_timeout(timeout))
+    }
+
+    /// Makes a call on host memory, on this thread.
+    fn run(
+        &self,
+        py: Python,
+        request: &Request,
+        dtype: &str,
+        input: Memory,
+        output: Memory,
+    ) -> PyResult<()> {
+        with_type!(dtype, T => {
+            let (input, mut output) = (input.on_host::<T>(), output.on_host::<T>());
+            self.0.detached(py, |context| request.run(context, &input, &mut output))?
+        })
+    }
+
+    /// Starts a call: on a GPU if there is a stream, after what that has queued.
+    fn start(
+        &self,
+        py: Python,
+        request: &Request,
+        dtype: &str,
+        input: Memory,
+        output: Memory,
+        stream: Option<RawStream>,
+    ) -> PyResult<Call> {
+        let context = self.0.open()?;
+        let stream = stream.map(RawStream::open).transpose();
+        let stream = stream.map_err(|error| self.0.exception(py, &error))?;
+        let started = with_type!(dtype, T => match &stream {
+            Some(s) => request.start::<T, _>(&context, input.on_device(s), output.on_device(s)),
+            None => request.start::<T, _>(&context, input.on_host(), output.on_host()),
+        })?;
+        Ok(Call::new(self.0.clone(), Kind::of(request), started))
+    }
+
+    /// Makes `stream` wait, on the device, for every collective started so far.
+    fn order_before(&self, py: Python, stream: RawStream) -> PyResult<()> {
+        self.0.detached(py, |context| context.wait_comm(&stream.open()?))
+    }
+
+    /// Waits for a watched call to end, and gives its token, or `None` once the context is closed.
+    /// Meanwhile it looks for Ctrl-C, since the main thread may be waiting where it cannot.
+    fn next_ended(&self, py: Python) -> PyResult<Option<u64>> {
+        let has_news = |entries: &mut Entries| !entries.ended.is_empty() || entries.is_closed;
+        loop {
+            let news = py.detach(|| {
+                loop {
+                    drop(self.0.ledger.wait(Duration::MAX, |e| has_news(e) || e.watched > 0));
+                    let (mut entries, presses) =
+                        (self.0.ledger.wait(TICK, has_news), interrupt::presses());
+                    if has_news(&mut entries) {
+                        return Some(entries.ended.pop_front());
+                    }
+                    if std::mem::replace(&mut entries.presses, presses) != presses {
+                        return None;
+                    }
+                }
+            });
+            match news {
+                Some(token) => return Ok(token),
+                None if interrupt::ends_the_program(py)? => self.0.abort(py, interrupt::REASON),
+                None => {}
+            }
+        }
+    }
+
+    fn abort(&self, py: Python, reason: &str) {
+        self.0.abort(py, reason);
+    }
+
+    /// Waits for the open collectives, and for a while for the open sends. With a `failure`, it
+    /// aborts them instead.
+    fn drain(&self, py: Python, failure: Option<&str>) -> PyResult<()> {
+        let start = Instant::now();
+        let is_drained = |entries: &mut Entries| {
+            *entries.open(Kind::Collective) == 0
+                && (*entries.open(Kind::Send) == 0 || start.elapsed() > SEND_GRACE)
+        };
+        if let Some(reason) = failure.filter(|_| !is_drained(&mut self.0.ledger.entries())) {
+            self.0.abort(py, reason);
+        }
+        while !py.detach(|| is_drained(&mut self.0.ledger.wait(TICK, is_drained))) {
+            self.0.check_signals(py)?;
+        }
+        Ok(())
+    }
+
+    /// Leaves the group. Calls that are still open go on in the background, with their tensors.
+    fn close(&self, py: Python) {
+        let (context, mut open) = (self.0.slot().take(), 0);
+        self.0.ledger.announce(|entries| {
+            entries.is_closed = true;
+            open =
+                [Kind::Collective, Kind::Send, Kind::Recv].map(|k| *entries.open(k)).iter().sum();
+        });
+        py.detach(move || match open {
+            0 => drop(context),
+            _ => drop(std::thread::Builder::new().spawn(move || drop(context))),
+        });
+    }
+}

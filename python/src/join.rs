@@ -1,0 +1,60 @@
+//! Joins on another thread, so that Python's can serve the store and see Ctrl-C.
+
+use crate::{DistBackendError, ledger::TICK};
+use pyo3::prelude::*;
+use std::{
+    error::Error,
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::Duration,
+};
+use tierce::{HeterParallelContext, Options, Result, Store};
+
+enum Event {
+    Set(String, Vec<u8>),
+    Get(String, Duration, mpsc::Sender<Vec<u8>>),
+    Joined(Box<Result<HeterParallelContext>>),
+}
+
+struct Relay(mpsc::Sender<Event>);
+
+impl Store for Relay {
+    fn set(&self, key: &str, value: &[u8]) -> Result<(), Box<dyn Error + Send + Sync>> {
+        Ok(self.0.send(Event::Set(key.into(), value.into()))?)
+    }
+
+    fn get(&self, key: &str, timeout: Duration) -> Result<Vec<u8>, Box<dyn Error + Send + Sync>> {
+        let (answer, value) = mpsc::channel();
+        self.0.send(Event::Get(key.into(), timeout, answer))?;
+        Ok(value.recv()?)
+    }
+}
+
+/// `store` has `set(key, value)` and `get(key, timeout)`.
+pub fn join(
+    store: &Bound<PyAny>,
+    rank: usize,
+    size: usize,
+    options: Options,
+) -> PyResult<Result<HeterParallelContext>> {
+    let (py, (relay, mut events)) = (store.py(), mpsc::channel());
+    thread::Builder::new().name("tierce-join".into()).spawn(move || {
+        let joined = HeterParallelContext::from_store(&Relay(relay.clone()), rank, size, options);
+        // Nobody listens after an interruption.
+        let _ = relay.send(Event::Joined(Box::new(joined)));
+    })?;
+    loop {
+        let events = &mut events;
+        match py.detach(move || events.recv_timeout(TICK)) {
+            Ok(Event::Set(key, value)) => drop(store.call_method1("set", (key, value))?),
+            Ok(Event::Get(key, timeout, answer)) => {
+                let _ = answer.send(store.call_method1("get", (key, timeout))?.extract()?);
+            }
+            Ok(Event::Joined(joined)) => return Ok(*joined),
+            Err(RecvTimeoutError::Timeout) => py.check_signals()?,
+            Err(RecvTimeoutError::Disconnected) => {
+                return Err(DistBackendError::new_err("the thread that joins has died"));
+            }
+        }
+    }
+}

@@ -1,0 +1,101 @@
+"""Starts a job for a test. Ranks are forked, so that PyTorch is imported only once."""
+
+import multiprocessing
+import os
+import sys
+import traceback
+from datetime import timedelta
+
+import pytest
+
+# Asking for GPUs must not start CUDA, which no forked process could then use.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"
+for name in list(os.environ):
+    if name.startswith(("TIERCE_", "MASTER_", "TORCHELASTIC_")) or name in ("RANK", "WORLD_SIZE"):
+        del os.environ[name]
+
+import torch
+import torch._dynamo  # or each rank spends seconds on it
+import torch.distributed as dist
+
+# Only a hang takes this long.
+DEADLINE = 180
+
+
+def _rank(body, rank, nodes, store, timeout):
+    code = 1
+    try:
+        os.environ["TIERCE_IFACE"] = f"127.0.0.{nodes[rank] + 1}"
+        timeout = timedelta(seconds=timeout)
+        dist.init_process_group(
+            "tierce", f"file://{store}", timeout, world_size=len(nodes), rank=rank
+        )
+        body(rank)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        code = 0
+    except BaseException:  # noqa: BLE001 - the test reads it from the exit code and the output
+        print(f"rank {rank}: {traceback.format_exc()}", file=sys.stderr)
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)
+
+
+@pytest.fixture
+def job(tmp_path_factory):
+    """Runs `body(rank)` on two nodes of two ranks, or with each rank on the node given."""
+
+    def run(body, nodes=(0, 0, 1, 1), timeout=120, codes=None):
+        store, fork = tmp_path_factory.mktemp("job") / "store", multiprocessing.get_context("fork")
+        ranks = [
+            fork.Process(target=_rank, args=(body, rank, nodes, store, timeout))
+            for rank in range(len(nodes))
+        ]
+        try:
+            for rank in ranks:
+                rank.start()
+            for rank in ranks:
+                rank.join(DEADLINE)
+                assert rank.exitcode is not None, "a rank hangs"
+        finally:
+            for rank in ranks:
+                rank.kill()
+        assert [rank.exitcode for rank in ranks] == (codes or [0] * len(nodes))
+
+    return run
+
+
+@pytest.fixture
+def gpu():
+    """Gives a function that makes a rank's GPU the current one, and gives it."""
+    if not torch.cuda.is_available():
+        assert not os.environ.get("TEST_ON_GPU"), "PyTorch finds no GPU"
+        pytest.skip("it needs a GPU")
+
+    def choose(rank):
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        return torch.device("cuda", torch.cuda.current_device())
+
+    return choose
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    """As `gpu`, once for each kind of device."""
+    return request.getfixturevalue("gpu") if request.param == "cuda" else lambda _: "cpu"
+
+
+@pytest.fixture
+def on_each_device(job, device):
+    """As `job`, once for each kind of device, which is where new tensors go."""
+
+    def run(body, **options):
+        def placed(rank):
+            with torch.device(device(rank)):
+                body(rank)
+
+        job(placed, **options)
+
+    return run
