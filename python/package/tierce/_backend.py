@@ -75,6 +75,8 @@ class Backend(c10d.Backend):
             raise
 
     def allreduce(self, tensors: Tensors, opts: Any) -> Work | None:
+        if len(tensors) == 1 and self._group.all_reduce_at_once(tensors[0], opts):
+            return None
         if len(tensors) == 1 and tensors[0].is_sparse:
             return self.allreduce_sparse(tensors, opts)
         return self._run("all_reduce", opts, calls.all_reduce, tensors, opts.reduceOp)
@@ -91,7 +93,7 @@ class Backend(c10d.Backend):
             raise self._group.refuse("all_reduce", refusal) from None
         sparse.all_reduce(tensors[0], opts.reduceOp, self._group.size, all_gather)
         plan = Plan(self._group.rank, self._group.size)
-        plan.device, plan.results = tensors[0].device, tensors
+        plan.device, plan.is_on_gpu, plan.results = tensors[0].device, tensors[0].is_cuda, tensors
         return self._group.ended("all_reduce", plan) if opts.asyncOp else None
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work | None:

@@ -10,13 +10,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from ._completer import Completer
 from ._native import Call, Context, Request
-from ._plan import NO_MEMORY, Plan, Refusal
+from ._plan import NO_MEMORY, Plan, Refusal, plain_all_reduce
 from ._work import Work, current_stream, raw
 
 _ZERO = timedelta(0)
+_is_profiling = torch._C._autograd._profiler_enabled
 _open: list["Group"] = []
 
 
@@ -41,7 +43,7 @@ class Group:
             raise self.refuse(name, refusal) from None
         limit = options.timeout if options.timeout >= _ZERO else None
         with _profiled(name):
-            if options.asyncOp or limit is not None or (plan.device and plan.device.type != "cpu"):
+            if options.asyncOp or limit is not None or plan.is_on_gpu:
                 work = self._start(name, plan, limit, is_collective=True)
                 if options.asyncOp:
                     return work
@@ -52,6 +54,16 @@ class Group:
             if plan.copies:
                 plan.finish()
         return None
+
+    def all_reduce_at_once(self, tensor: Tensor, options: Any) -> bool:
+        """Makes the most common call, if this is one. Says whether it has."""
+        if options.asyncOp or options.timeout >= _ZERO or _is_profiling():
+            return False
+        if (step := plain_all_reduce(tensor, options.reduceOp)) is None:
+            return False
+        self.collectives += 1
+        self.context.run(*step)
+        return True
 
     def message(self, name: str, lay_out: Callable[..., None], *arguments: object) -> Work:
         plan = Plan(self.rank, self.size)
@@ -117,7 +129,7 @@ class Group:
 
 
 def _profiled(name: str) -> contextlib.AbstractContextManager[object]:
-    if torch._C._autograd._profiler_enabled():
+    if _is_profiling():
         return torch.profiler.record_function(f"tierce:{name}")
     return _UNPROFILED
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from ._native import Request
 
 Memory = tuple[int, int, object]
+Step = tuple[Request, str, Memory, Memory]
 NO_MEMORY: Memory = (0, 0, None)
 
 # The library's name for a type, and how many of those make one element. Others travel as bytes.
@@ -24,6 +25,7 @@ _TYPES = {
     torch.complex128: ("float64", 2),
 }
 _OPS = {op: name for name, op in dist.ReduceOp.RedOpType.__members__.items() if name != "UNUSED"}
+_ALL_REDUCES = {op: Request.AllReduce(name) for op, name in _OPS.items() if name != "PREMUL_SUM"}
 
 
 class Refusal(Exception):
@@ -60,18 +62,41 @@ def _is_plain(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and tensor.data_ptr() % tensor.itemsize == 0
 
 
+def _is_backed(tensor: Tensor, needed: int) -> bool:
+    """Whether its storage holds `needed` bytes from its first element on."""
+    start = tensor.storage_offset() * tensor.itemsize
+    return bool(tensor.data_ptr()) and tensor.untyped_storage().nbytes() >= start + needed
+
+
+def plain_all_reduce(tensor: Tensor, op: dist.ReduceOp) -> Step | None:
+    """The step of an allreduce on the host that needs no plan, which would double its time."""
+    request, (name, each) = _ALL_REDUCES.get(op.op), _TYPES.get(tensor.dtype, ("", 0))
+    if (
+        request is not None
+        and each == 1
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and _is_plain(tensor)
+        and _is_backed(tensor, tensor.nbytes)
+    ):
+        return request, name, NO_MEMORY, (tensor.data_ptr(), tensor.numel(), tensor)
+    return None
+
+
 class Plan:
     """The library's calls that make up one of PyTorch's, and the copies that must follow them.
 
     A plain tensor is used where it lies. Any other, and any list, is staged in a temporary one.
     """
 
-    __slots__ = ("copies", "device", "rank", "results", "size", "steps")
+    __slots__ = ("copies", "device", "is_on_gpu", "rank", "results", "size", "steps")
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
         self.device: torch.device | None = None
-        self.steps: list[tuple[Request, str, Memory, Memory]] = []
+        self.is_on_gpu = False
+        self.steps: list[Step] = []
         self.copies: list[tuple[Tensor, Tensor]] = []
         self.results: list[Tensor] = []
 
@@ -86,11 +111,9 @@ class Plan:
             self.device = tensor.device
         elif tensor.device != self.device:
             raise Refusal(f"tensors on {self.device} and {tensor.device}: expected one device")
-        if tensor.numel():
-            held = tensor.untyped_storage().nbytes()
-            needed = tensor.nbytes if tensor.is_contiguous() else 1
-            if not tensor.data_ptr() or held < tensor.storage_offset() * tensor.itemsize + needed:
-                raise Refusal("a tensor whose storage has been freed or shrunk")
+        if tensor.numel() and not _is_backed(tensor, tensor.nbytes if tensor.is_contiguous() else 1):
+            raise Refusal("a tensor whose storage has been freed or shrunk")
+        self.is_on_gpu = tensor.is_cuda
         return tensor.data
 
     def read(self, tensor: Tensor) -> Tensor:

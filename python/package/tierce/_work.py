@@ -24,8 +24,7 @@ _CAN_SET_EXCEPTION = hasattr(torch._C.Future, "_set_exception")
 
 
 def current_stream(plan: Plan) -> torch.cuda.Stream | None:
-    on_gpu = plan.device is not None and plan.device.type == "cuda"
-    return torch.cuda.current_stream(plan.device) if on_gpu else None
+    return torch.cuda.current_stream(plan.device) if plan.is_on_gpu else None
 
 
 def raw(stream: torch.cuda.Stream) -> tuple[int, int]:
