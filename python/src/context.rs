@@ -22,9 +22,29 @@ const SEND_GRACE: Duration = Duration::from_secs(10);
 #[pyclass(frozen, module = "tierce._native")]
 pub struct Context(Arc<Shared>);
 
+/// Messages have a context of their own, with no timeout: PyTorch times one only while it is waited
+/// for, and programs leave a receive open for hours.
+struct Pair {
+    collectives: HeterParallelContext,
+    messages: HeterParallelContext,
+}
+
+impl Pair {
+    fn new(collectives: HeterParallelContext) -> Result<Self> {
+        collectives.on_long_wait(interrupt::hook);
+        let messages = collectives.group(&(0..collectives.world_size()).collect::<Vec<_>>())?;
+        messages.set_timeout(Duration::MAX);
+        Ok(Self { collectives, messages })
+    }
+
+    fn of(&self, is_message: bool) -> &HeterParallelContext {
+        if is_message { &self.messages } else { &self.collectives }
+    }
+}
+
 pub struct Shared {
     /// `None` once it is closed.
-    context: Mutex<Option<Arc<HeterParallelContext>>>,
+    context: Mutex<Option<Arc<Pair>>>,
     pub ledger: Ledger,
     /// Ends each error's text, to say which group's ranks it names.
     postscript: String,
@@ -38,7 +58,7 @@ fn exception(py: Python, error: &Error, postscript: &str) -> PyErr {
 }
 
 impl Shared {
-    fn slot(&self) -> MutexGuard<'_, Option<Arc<HeterParallelContext>>> {
+    fn slot(&self) -> MutexGuard<'_, Option<Arc<Pair>>> {
         self.context.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -49,11 +69,15 @@ impl Shared {
         work: impl FnOnce(&HeterParallelContext) -> Result<R> + Send,
     ) -> PyResult<R> {
         let context = self.open()?;
-        let outcome = py.detach(move || work(&context));
-        interrupt::raised().map_or_else(|| outcome.map_err(|e| self.exception(py, &e)), Err)
+        let outcome = interrupt::during(|| py.detach(move || work(&context.collectives)))?;
+        outcome.map_err(|error| self.exception(py, &error))
     }
 
-    fn open(&self) -> PyResult<Arc<HeterParallelContext>> {
+    fn open(&self) -> PyResult<Arc<Pair>> {
+        if interrupt::is_handling() {
+            let problem = "a handler of Ctrl-C cannot make a call while another one waits";
+            return Err(DistBackendError::new_err(problem));
+        }
         let context = self.slot().clone();
         context.ok_or_else(|| DistBackendError::new_err("the process group has been destroyed"))
     }
@@ -71,7 +95,10 @@ impl Shared {
 
     fn abort(&self, py: Python, reason: &str) {
         let context = self.slot().clone();
-        py.detach(move || context.into_iter().for_each(|context| context.abort(reason)));
+        py.detach(move || {
+            let both = context.iter().flat_map(|pair| [&pair.collectives, &pair.messages]);
+            both.for_each(|context| context.abort(reason));
+        });
     }
 
     /// A wait that a signal's handler ends leaves the ranks out of step, so it ends the group too.
@@ -92,21 +119,20 @@ impl Context {
     ) -> PyResult<Self> {
         let mut options = Options::default();
         options.timeout = timeout;
-        let context = join(store, rank, size, options)?
-            .map_err(|error| exception(store.py(), &error, &postscript))?;
-        context.on_long_wait(interrupt::hook);
+        let (py, joined) = (store.py(), join(store, rank, size, options)?);
+        interrupt::count_presses();
+        let context = interrupt::during(|| py.detach(|| joined.and_then(Pair::new)))?
+            .map_err(|error| exception(py, &error, &postscript))?;
         let (context, process) = (Mutex::new(Some(Arc::new(context))), std::process::id());
         Ok(Self(Arc::new(Shared { context, ledger: Ledger::default(), postscript, process })))
     }
 
-    #[getter]
-    fn get_timeout(&self) -> PyResult<Duration> {
-        Ok(self.0.open()?.timeout())
+    fn timeout(&self, of_messages: bool) -> PyResult<Duration> {
+        Ok(self.0.open()?.of(of_messages).timeout())
     }
 
-    #[setter]
-    fn set_timeout(&self, timeout: Duration) -> PyResult<()> {
-        self.0.open().map(|context| context.set_timeout(timeout))
+    fn set_timeout(&self, of_messages: bool, timeout: Duration) -> PyResult<()> {
+        self.0.open().map(|pair| pair.of(of_messages).set_timeout(timeout))
     }
 
     /// Makes a call on host memory, on this thread.
@@ -134,14 +160,15 @@ impl Context {
         output: Memory,
         stream: Option<RawStream>,
     ) -> PyResult<Call> {
-        let context = self.0.open()?;
+        let (pair, kind) = (self.0.open()?, Kind::of(request));
+        let context = pair.of(!matches!(kind, Kind::Collective));
         let stream = stream.map(RawStream::open).transpose();
         let stream = stream.map_err(|error| self.0.exception(py, &error))?;
         let started = with_type!(dtype, T => match &stream {
-            Some(s) => request.start::<T, _>(&context, input.on_device(s), output.on_device(s)),
-            None => request.start::<T, _>(&context, input.on_host(), output.on_host()),
+            Some(s) => request.start::<T, _>(context, input.on_device(s), output.on_device(s)),
+            None => request.start::<T, _>(context, input.on_host(), output.on_host()),
         })?;
-        Ok(Call::new(self.0.clone(), Kind::of(request), started))
+        Ok(Call::new(self.0.clone(), kind, started))
     }
 
     /// Makes `stream` wait, on the device, for every collective started so far.
@@ -149,10 +176,10 @@ impl Context {
         self.0.detached(py, |context| context.wait_comm(&stream.open()?))
     }
 
-    /// Waits for a watched call to end, and gives its token, or `None` once the context is closed.
+    /// Waits for a watched call to end, and gives its token, or `None` after `stop_watching`.
     /// Meanwhile it looks for Ctrl-C, since the main thread may be waiting where it cannot.
     fn next_ended(&self, py: Python) -> PyResult<Option<u64>> {
-        let has_news = |entries: &mut Entries| !entries.ended.is_empty() || entries.is_closed;
+        let has_news = |entries: &mut Entries| !entries.ended.is_empty() || entries.is_silent;
         loop {
             let news = py.detach(|| {
                 loop {
@@ -179,34 +206,34 @@ impl Context {
         self.0.abort(py, reason);
     }
 
-    /// Waits for the open collectives, and for a while for the open sends. With a `failure`, it
-    /// aborts them instead.
-    fn drain(&self, py: Python, failure: Option<&str>) -> PyResult<()> {
-        let start = Instant::now();
+    /// Waits for the open collectives, and for a while for the open sends. Collectives that are still
+    /// open after `grace` are aborted.
+    fn drain(&self, py: Python, grace: Option<Duration>) -> PyResult<()> {
+        let (start, grace) = (Instant::now(), grace.unwrap_or(Duration::MAX));
         let is_drained = |entries: &mut Entries| {
             *entries.open(Kind::Collective) == 0
-                && (*entries.open(Kind::Send) == 0 || start.elapsed() > SEND_GRACE)
+                && (*entries.open(Kind::Send) == 0 || start.elapsed() > SEND_GRACE.min(grace))
         };
-        if let Some(reason) = failure.filter(|_| !is_drained(&mut self.0.ledger.entries())) {
-            self.0.abort(py, reason);
-        }
         while !py.detach(|| is_drained(&mut self.0.ledger.wait(TICK, is_drained))) {
             self.0.check_signals(py)?;
+            if start.elapsed() > grace && *self.0.ledger.entries().open(Kind::Collective) > 0 {
+                self.0.abort(py, "it left without waiting for the call");
+            }
         }
         Ok(())
     }
 
-    /// Leaves the group. Calls that are still open go on in the background, with their tensors.
+    fn stop_watching(&self) {
+        self.0.ledger.announce(|entries| entries.is_silent = true);
+    }
+
+    /// Leaves the group. Messages that are still open go on in the background, with their tensors.
     fn close(&self, py: Python) {
-        let (context, mut open) = (self.0.slot().take(), 0);
-        self.0.ledger.announce(|entries| {
-            entries.is_closed = true;
-            open =
-                [Kind::Collective, Kind::Send, Kind::Recv].map(|k| *entries.open(k)).iter().sum();
-        });
-        py.detach(move || match open {
-            0 => drop(context),
-            _ => drop(std::thread::Builder::new().spawn(move || drop(context))),
+        let context = self.0.slot().take();
+        let is_idle = self.0.ledger.entries().is_idle();
+        py.detach(move || match is_idle {
+            true => drop(context),
+            false => drop(std::thread::Builder::new().spawn(move || drop(context))),
         });
     }
 }

@@ -11,17 +11,39 @@ use std::{
 
 pub const REASON: &str = "it was interrupted";
 
-thread_local!(static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) });
-
-/// The hook of a blocking call. What a handler raises is kept for [`raised`].
-pub fn hook() -> Result<(), String> {
-    let Some(Err(error)) = Python::try_attach(|py| py.check_signals()) else { return Ok(()) };
-    RAISED.set(Some(error));
-    Err(REASON.into())
+thread_local! {
+    /// The presses that this thread's blocking call has dealt with.
+    static SEEN: Cell<usize> = const { Cell::new(0) };
+    static IS_HANDLING: Cell<bool> = const { Cell::new(false) };
+    static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
 }
 
-pub fn raised() -> Option<PyErr> {
-    RAISED.take()
+/// Runs a blocking call. Fails with what a signal's handler has raised during it.
+pub fn during<R>(call: impl FnOnce() -> R) -> PyResult<R> {
+    SEEN.set(presses());
+    let result = call();
+    RAISED.take().map_or(Ok(result), Err)
+}
+
+/// The hook of a blocking call. Only Ctrl-C has handlers run inside one: others may make calls of
+/// their own, to save a checkpoint, so they wait for its end.
+pub fn hook() -> Result<(), String> {
+    count_presses();
+    let presses = presses();
+    if SEEN.replace(presses) == presses {
+        return Ok(());
+    }
+    IS_HANDLING.set(true);
+    let raised = Python::try_attach(|py| py.check_signals()).and_then(Result::err);
+    IS_HANDLING.set(false);
+    let outcome = if raised.is_some() { Err(REASON.into()) } else { Ok(()) };
+    RAISED.set(raised);
+    outcome
+}
+
+/// Whether this thread runs a handler inside a call, which a further call would wait for.
+pub fn is_handling() -> bool {
+    IS_HANDLING.get()
 }
 
 static PRESSES: AtomicUsize = AtomicUsize::new(0);
@@ -34,8 +56,8 @@ extern "C" fn count(signal: c_int) {
     wrapped(signal);
 }
 
-/// Wraps Python's handler, so that other threads can see Ctrl-C while DDP waits for a future in
-/// C++. Each `signal.signal` undoes it. Only one handler is ever wrapped: another may call ours.
+/// Wraps Python's handler, so that Ctrl-C can be told from other signals, and seen from any thread.
+/// Each `signal.signal` undoes it. Only one handler is ever wrapped: another may call ours.
 pub fn count_presses() {
     // SAFETY: zeros are a valid action, and the one installed differs only in calling `count`,
     // which is async-signal-safe.

@@ -37,10 +37,15 @@ pub struct Entries {
     pub presses: usize,
     /// The tokens of watched calls that have ended.
     pub ended: VecDeque<u64>,
-    pub is_closed: bool,
+    /// Whether nobody is to hear of further ones.
+    pub is_silent: bool,
 }
 
 impl Entries {
+    pub fn is_idle(&self) -> bool {
+        self.open == [0; 3]
+    }
+
     pub fn open(&mut self, kind: Kind) -> &mut usize {
         &mut self.open[kind as usize]
     }

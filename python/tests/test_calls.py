@@ -262,7 +262,7 @@ def test_a_barrier_completes_the_calls_before_it(job):
         for step in range(100):
             shares = [torch.zeros(3) for _ in RANKS]
             dist.all_gather(shares, data(rank + step, 3), async_op=True)
-            dist.barrier()
+            dist.barrier(async_op=True).wait() if step % 2 else dist.barrier()
             assert shares[0].tolist() == data(step, 3).tolist()
 
     job(body)
@@ -333,5 +333,6 @@ def test_cuda_calls_follow_the_current_stream(job, gpu):
                 with torch.cuda.stream(consumer):
                     end(work)
                     assert_close(tensor.cpu(), total(LARGE))
+        assert device.index == 0 or not torch._C._cuda_hasPrimaryContext(0)
 
     job(body)

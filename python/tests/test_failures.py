@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from datetime import timedelta
 
 import pytest
@@ -98,6 +99,51 @@ def test_a_wait_that_times_out_leaves_the_call_running(job):
         else:
             dist.recv(torch.zeros(1), 0)
             dist.all_reduce(tensor)
+
+    job(body, nodes=(0, 0))
+
+
+def test_a_receive_is_timed_only_while_it_is_waited_for(job):
+    def body(rank):
+        side = dist.new_group()
+        if rank == 0:
+            dist.group.WORLD.set_timeout(SHORT)
+            early = dist.irecv(torch.zeros(1), 1)
+            time.sleep(1.5)
+            dist.barrier(side)
+            early.wait(timedelta(minutes=2))
+            with raises("recv timed out after 500ms .* never matched by rank 1"):
+                dist.recv(torch.zeros(1), 1)
+        else:
+            dist.barrier(side)
+            dist.send(torch.zeros(1), 0)
+        dist.barrier(side)
+
+    job(body, nodes=(0, 1))
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGINT])
+def test_a_handler_that_makes_a_call_runs_after_the_waiting_one_or_is_refused(job, number):
+    def body(rank):
+        side = dist.new_group()
+        if rank == 1:
+            dist.recv(torch.zeros(1), 0, side)
+            if number == signal.SIGUSR1:
+                dist.barrier()
+                dist.all_reduce(torch.ones(1))
+            return
+        total, go = torch.ones(1), threading.Timer(2, dist.send, [torch.zeros(1), 1, side])
+        signal.signal(number, lambda *_: dist.all_reduce(total))
+        threading.Timer(1, os.kill, [os.getpid(), number]).start()
+        if number == signal.SIGINT:
+            with raises("a handler of Ctrl-C cannot make a call"):
+                dist.barrier()
+            dist.send(torch.zeros(1), 1, side)
+        else:
+            go.start()
+            dist.barrier()
+            go.join()
+            assert total.item() == 2
 
     job(body, nodes=(0, 0))
 

@@ -88,10 +88,13 @@ def test_an_old_pytorch_is_named():
 
 def test_a_program_exits_cleanly_with_calls_and_callbacks_open(start):
     program = """
+import atexit
+atexit.register(lambda: dist.barrier(async_op=True).get_future().wait())
 join()
 dist.irecv(torch.zeros(1), 1 - rank, tag=5)
 def slow(future):
     time.sleep(0.5)
+    dist.barrier()
     print(future.value()[0][0].item())
 time.sleep(rank)
 dist.all_reduce(torch.ones(1 << 20), async_op=True).get_future().then(slow)
@@ -100,10 +103,10 @@ dist.all_reduce(torch.ones(1 << 20), async_op=True).get_future().then(slow)
         assert (process.communicate(timeout=DEADLINE), process.returncode) == (("2.0\n", ""), 0)
 
 
-def test_an_exception_ends_a_program_whose_call_is_open(start):
+@pytest.mark.parametrize(("end", "code"), [("1 / 0", 1), ("sys.exit(3)", 3)])
+def test_a_program_ends_though_a_call_is_open(start, end, code):
     start(1, "join(); time.sleep(999)")
-    failing = start(0, "join(); dist.barrier(async_op=True); 1 / 0")
-    assert "ZeroDivisionError" in failing.communicate(timeout=DEADLINE)[1]
+    assert start(0, f"join(); dist.barrier(async_op=True); {end}").wait(DEADLINE) == code
 
 
 WAITS = {

@@ -44,7 +44,7 @@ class Backend(c10d.Backend):
         """Every rank counts from 0, so there is nothing to agree on."""
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._group.context.timeout = timeout
+        self._group.context.set_timeout(False, timeout)
 
     def abort(self) -> None:
         self._group.context.abort("its process group was aborted")
@@ -54,9 +54,8 @@ class Backend(c10d.Backend):
         self._group.close()
 
     def barrier(self, opts: Any) -> Work | None:
-        work = self._run("barrier", opts, calls.barrier)
-        # Programs use a barrier in place of waiting for each call before it.
-        self._group.completer.catch_up()
+        if (work := self._run("barrier", opts, calls.barrier)) is None:
+            self._group.completer.catch_up()
         return work
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:

@@ -24,21 +24,29 @@ class Completer:
         self._actions: dict[int, Callable[[], object]] = {}
         self._threads: set[threading.Thread] = set()
         self._listening = 0
+        self._is_stopped = False
 
     def after(self, call: Call, action: Callable[[], object]) -> None:
         with self._lock:
-            token = next(self._tokens)
-            self._actions[token] = action
-            self._keep_listening()
-        call.watch(token)
+            if not self._is_stopped:
+                token = next(self._tokens)
+                self._actions[token] = action
+                self._keep_listening()
+                call.watch(token)
+                return
+        call.ends_within(None)
+        action()
 
     def catch_up(self) -> None:
-        """Runs on this thread whatever is due."""
+        """Runs whatever is due. Programs use a barrier in place of a wait for each call."""
         for action in self._actions.copy().values():
             action()
 
-    def join(self) -> None:
-        """Once the context is closed. A thread still at work would abort the process at exit."""
+    def stop(self) -> None:
+        """Ends the threads: one still at work would abort the process at exit."""
+        with self._lock:
+            self._is_stopped = True
+        self._context.stop_watching()
         while threads := self._threads - {threading.current_thread()}:
             for thread in threads:
                 thread.join()

@@ -18,6 +18,7 @@ from ._plan import NO_MEMORY, Plan, Refusal, plain_all_reduce
 from ._work import Work, current_stream, raw
 
 _ZERO = timedelta(0)
+_GRACE_AT_EXIT, _GRACE_IN_FAILURE = timedelta(seconds=10), timedelta(seconds=2)
 _is_profiling = torch._C._autograd._profiler_enabled
 _open: list["Group"] = []
 
@@ -93,39 +94,44 @@ class Group:
         plan.steps.clear()
         if calls and is_collective:
             self.latest = calls[-1]
-        return Work(self, name, plan, calls, stream, limit)
+        return Work(self, name, plan, calls, stream, limit, is_message=not is_collective)
 
     def ended(self, name: str, plan: Plan) -> Work:
         """The handle of a call whose results are there, or are queued on the current stream."""
         return Work(self, name, plan, [], current_stream(plan))
 
-    def enforce(self, call: Call, limit: timedelta, spent: timedelta) -> None:
+    def enforce(self, call: Call, is_message: bool, limit: timedelta, spent: timedelta) -> None:
         """Waits for a call that has a timeout of its own.
 
         The library knows who is missing, but has one timeout for all calls. So a shorter one takes
         effect only once it has run out, when the group is about to fail anyway.
         """
-        usual = self.context.timeout
+        if call.ends_within(_ZERO):
+            return
+        context, usual = self.context, self.context.timeout(is_message)
         try:
-            self.context.timeout = max(usual, limit)
+            context.set_timeout(is_message, max(usual, limit))
             if not call.ends_within(max(limit - spent, _ZERO)):
-                self.context.timeout = limit
+                context.set_timeout(is_message, limit)
                 call.ends_within(None)
         finally:
-            self.context.timeout = usual
+            context.set_timeout(is_message, usual)
+
+    def wind_down(self, grace: timedelta | None) -> None:
+        """Lets the calls that were started end, and then the threads. Blocking calls still work."""
+        is_failing = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        try:
+            self.context.drain(_GRACE_IN_FAILURE if is_failing else grace)
+        finally:
+            self.completer.stop()
 
     def close(self) -> None:
-        """Lets the calls that were started end, unless the program is ending on an exception."""
-        if self not in _open:
-            return
-        _open.remove(self)
-        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-        is_failing = error is not None and not (isinstance(error, SystemExit) and not error.code)
-        try:
-            self.context.drain(f"it raised {type(error).__name__}" if is_failing else None)
-        finally:
-            self.context.close()
-            self.completer.join()
+        if self in _open:
+            _open.remove(self)
+            try:
+                self.wind_down(None)
+            finally:
+                self.context.close()
 
 
 def _profiled(name: str) -> contextlib.AbstractContextManager[object]:
@@ -138,9 +144,10 @@ _UNPROFILED = contextlib.nullcontext()
 
 
 @atexit.register
-def _close_all() -> None:
-    while _open:
-        _open[-1].close()
+def _wind_down() -> None:
+    # The groups stay open, since handlers that were registered earlier run later.
+    for group in _open[::-1]:
+        group.wind_down(_GRACE_AT_EXIT)
 
 
 # A child has none of the threads, and must leave its parent's groups alone.

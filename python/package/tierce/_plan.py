@@ -111,7 +111,9 @@ class Plan:
             self.device = tensor.device
         elif tensor.device != self.device:
             raise Refusal(f"tensors on {self.device} and {tensor.device}: expected one device")
-        if tensor.numel() and not _is_backed(tensor, tensor.nbytes if tensor.is_contiguous() else 1):
+        if tensor.numel() and not _is_backed(
+            tensor, tensor.nbytes if tensor.is_contiguous() else 1
+        ):
             raise Refusal("a tensor whose storage has been freed or shrunk")
         self.is_on_gpu = tensor.is_cuda
         return tensor.data

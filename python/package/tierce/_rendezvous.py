@@ -49,9 +49,7 @@ class _Store:
                 self._store.delete_key(key)
 
 
-def join(
-    store: Store, rank: int, size: int, timeout: timedelta, members: list[int]
-) -> Context:
+def join(store: Store, rank: int, size: int, timeout: timedelta, members: list[int]) -> Context:
     """`members` are the group's ranks in the world, or none for the world itself."""
     is_default = timeout == dist.constants.default_pg_timeout
     chosen = None if is_default and os.environ.get("TIERCE_TIMEOUT", "").strip() else timeout

@@ -42,10 +42,12 @@ class Work(dist.Work):
         calls: list[Call],
         stream: torch.cuda.Stream | None = None,
         limit: timedelta | None = None,
+        is_message: bool = False,
     ) -> None:
         super().__init__()
         self._group, self._name, self._plan, self._calls = group, name, plan, calls
         self._stream, self._limit, self._start = stream, limit, time.monotonic()
+        self._is_message = is_message
         self._lock = threading.RLock()
         self._is_settled = self._is_watched = False
         self._error: Exception | None = None
@@ -74,6 +76,8 @@ class Work(dist.Work):
             raise self._error.with_traceback(None)
         if stream is not None and self._copied is not None:
             stream.wait_event(self._copied)
+        if self._name == "barrier":
+            self._group.completer.catch_up()
         return True
 
     def block_current_stream(self) -> None:
@@ -114,10 +118,13 @@ class Work(dist.Work):
     def _ends_within(self, limit: timedelta | None) -> bool:
         if not self._calls:
             return True
+        last, group = self._calls[-1], self._group
         if limit is None and self._limit is not None:
             spent = timedelta(seconds=time.monotonic() - self._start)
-            self._group.enforce(self._calls[-1], self._limit, spent)
-        return self._calls[-1].ends_within(limit)
+            group.enforce(last, False, self._limit, spent)
+        elif limit is None and self._is_message and not last.ends_within(_ZERO):
+            group.enforce(last, True, group.context.timeout(False), _ZERO)
+        return last.ends_within(limit)
 
     def _may_go_ahead(self) -> bool:
         # A stream can follow only all collectives so far, and a later one may wait for this rank.
@@ -131,8 +138,12 @@ class Work(dist.Work):
 
     @contextlib.contextmanager
     def _on_own_stream(self) -> Iterator[None]:
-        # Temporary tensors were allocated on it, so they may be used and freed there.
-        with contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+        """Temporary tensors were allocated on it, so they may be used and freed there."""
+        if self._stream is None:
+            yield
+            return
+        # Without the first, leaving the second would make a context on GPU 0 from a new thread.
+        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
             yield
 
     def _settle(self) -> None:
