@@ -6,14 +6,15 @@ use std::{fmt, sync::Arc};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed. Its text is a diagnosis that names the call, the rank and its endpoint.
-#[derive(Clone, thiserror::Error)]
-#[error("{}", .0.message)]
+#[derive(Clone)]
 pub struct Error(Arc<Diagnosis>);
 
 struct Diagnosis {
     kind: ErrorKind,
     ranks: Vec<usize>,
     message: String,
+    /// The error of a user's closure.
+    cause: Option<Box<dyn std::error::Error + Send + Sync>>,
 }
 
 /// The broad cause of an [`Error`].
@@ -30,7 +31,7 @@ pub enum ErrorKind {
     RankLost,
     /// Live ranks did not join, or did not enter a call, in time.
     Timeout,
-    /// A rank called `abort`, or its hook did.
+    /// A rank called `abort`, or a hook or closure of its failed.
     Aborted,
     /// A rank's operating system, GPU driver or NCCL refused something that it needs.
     System,
@@ -38,7 +39,12 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, ranks: Vec<usize>, message: impl Into<String>) -> Self {
-        Self(Arc::new(Diagnosis { kind, ranks, message: message.into() }))
+        Self(Arc::new(Diagnosis { kind, ranks, message: message.into(), cause: None }))
+    }
+
+    pub(crate) fn caused_by(self, cause: Box<dyn std::error::Error + Send + Sync>) -> Self {
+        let (kind, ranks, message) = (self.0.kind, self.0.ranks.clone(), self.0.message.clone());
+        Self(Arc::new(Diagnosis { kind, ranks, message, cause: Some(cause) }))
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -61,6 +67,18 @@ impl Error {
     /// The ranks at fault, in ascending order: those lost, missing, or outvoted in a mismatch.
     pub fn ranks(&self) -> &[usize] {
         &self.0.ranks
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.0.cause.as_deref()?)
     }
 }
 

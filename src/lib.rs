@@ -20,6 +20,7 @@ mod control;
 mod device;
 mod element;
 mod error;
+mod files;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
@@ -38,4 +39,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use observe::Counters;
 pub use topology::ParallelStrategy;
-pub use train::GradientBuckets;
+pub use train::{
+    Block, BlockPlan, BoxError, Fill, Gradient, GradientBuckets, Optimizer, Parameter, Parameters,
+    Placement, Replicas, ServerSetup, Synchrony, Trainer,
+};

@@ -5,9 +5,10 @@ use crate::{
     element::{Bytes, DType, Element},
     error::Result,
 };
+use std::sync::Arc;
 
-/// Data that a call reads: a slice, a `Vec`, a boxed slice, an array, a [`DeviceSlice`], a
-/// [`HostSlice`](crate::HostSlice), or a reference to one. This trait is sealed.
+/// Data that a call reads: a slice, a `Vec`, a boxed or `Arc` slice, an array, a [`DeviceSlice`],
+/// a [`HostSlice`](crate::HostSlice), or a reference to one. This trait is sealed.
 pub trait Buffer<T: Element>: Readable<T> {
     /// The number of elements.
     fn element_count(&self) -> usize {
@@ -15,7 +16,7 @@ pub trait Buffer<T: Element>: Readable<T> {
     }
 }
 
-/// Data that a call writes: any [`Buffer`] but a shared reference. This trait is sealed.
+/// Data that a call writes: any [`Buffer`] that is not shared. This trait is sealed.
 pub trait BufferMut<T: Element>: Buffer<T> + Writable<T> {
     /// Sets every element to zero. On a device, that is queued on the buffer's stream.
     ///
@@ -137,6 +138,12 @@ impl<T, B: Readable<T> + ?Sized> Readable<T> for &mut B {
 impl<T, B: Writable<T> + ?Sized> Writable<T> for &mut B {
     fn output(&mut self) -> Output<'_> {
         B::output(self)
+    }
+}
+
+impl<T: Element> Readable<T> for Arc<[T]> {
+    fn input(&self) -> Input<'_> {
+        <[T]>::input(self)
     }
 }
 

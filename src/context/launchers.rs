@@ -13,6 +13,8 @@ struct Launcher(&'static str, &'static str);
 
 const TORCHRUN: Launcher = Launcher("RANK", "WORLD_SIZE");
 const PADDLE: Launcher = Launcher("PADDLE_TRAINER_ID", "PADDLE_TRAINER_ENDPOINTS");
+/// With parameter servers, a process knows only its own endpoint.
+const PADDLE_ROLES: Launcher = Launcher("PADDLE_PORT", "PADDLE_PSERVERS_IP_PORT_LIST");
 const OPEN_MPI: Launcher = Launcher("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
 const MPICH: Launcher = Launcher("PMI_RANK", "PMI_SIZE");
 const SRUN: Launcher = Launcher("SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
@@ -34,7 +36,7 @@ impl Environment {
             BARE_SRUN if is_script || has(SRUN.1) => false,
             _ => has(launcher.0) && has(launcher.1),
         };
-        let present: Vec<_> = [TORCHRUN, PADDLE, OPEN_MPI, MPICH, SRUN, BARE_SRUN]
+        let present: Vec<_> = [TORCHRUN, PADDLE_ROLES, PADDLE, OPEN_MPI, MPICH, SRUN, BARE_SRUN]
             .into_iter()
             .filter(is_present)
             .collect();
@@ -49,8 +51,10 @@ impl Environment {
     /// This process's rank, the world's size, and where to find rank 0.
     pub fn placement(&self, port: Option<u16>) -> Result<(Rank, usize, Venue)> {
         let launcher @ Launcher(rank_name, size_name) = self.launcher();
-        if launcher == PADDLE {
-            return self.paddle();
+        match launcher {
+            PADDLE => return self.paddle(),
+            PADDLE_ROLES => return self.paddle_roles(),
+            _ => {}
         }
         let sizes = format!("a number from 1 to {MAX_RANKS}");
         let size = self.parsed(size_name, &sizes, |text| {
@@ -95,9 +99,36 @@ impl Environment {
         Host::parse(expand_hostlist(&list)?.first()?)
     }
 
+    fn endpoints(&self, name: &str) -> Vec<String> {
+        self.text(name).unwrap_or_default().split(',').map(String::from).collect()
+    }
+
+    /// How many of the last ranks the launcher has started as parameter servers.
+    pub fn server_count(&self) -> Option<usize> {
+        (self.launcher() == PADDLE_ROLES).then(|| self.endpoints(PADDLE_ROLES.1).len())
+    }
+
+    fn paddle_roles(&self) -> Result<(Rank, usize, Venue)> {
+        let Launcher(port, servers) = PADDLE_ROLES;
+        let required = |name| {
+            let unset = || Error::invalid(format!("{name} is not set, but {servers} is"));
+            self.text(name).ok_or_else(unset)
+        };
+        let (host, port, _) = (required("POD_IP")?, required(port)?, required(PADDLE.1)?);
+        let is_bare_ipv6 = host.contains(':') && !host.starts_with('[');
+        let own = if is_bare_ipv6 { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
+        let list = [self.endpoints(PADDLE.1), self.endpoints(servers)].concat();
+        let strategy = ParallelStrategy::new(&list, &own).map_err(|error| {
+            Error::invalid(format!(
+                "in {} and {servers}, for POD_IP:PADDLE_PORT, {error}",
+                PADDLE.1
+            ))
+        })?;
+        Ok((Rank(strategy.rank()), list.len(), Venue::Listed(strategy.endpoints)))
+    }
+
     fn paddle(&self) -> Result<(Rank, usize, Venue)> {
-        let list: Vec<_> =
-            self.text(PADDLE.1).unwrap_or_default().split(',').map(String::from).collect();
+        let list = self.endpoints(PADDLE.1);
         let expected = format!("a number from 0 to {}, a place in {}", list.len() - 1, PADDLE.1);
         let rank = self
             .parsed(PADDLE.0, &expected, |text| {

@@ -68,6 +68,7 @@ pub struct HeterParallelContext {
     nodes: Layout,
     /// Each rank's number in the context that this one came from.
     parent_ranks: Vec<usize>,
+    server_count: Option<usize>,
     lineage: Lineage,
     fittings: Fittings,
     queue: Queue,
@@ -103,8 +104,11 @@ impl HeterParallelContext {
 
     /// As [`from_env`](Self::from_env), with options that override the variables.
     pub fn from_env_with(options: Options) -> Result<Self> {
-        let (rank, world_size, venue) = Environment::of_process().placement(options.port)?;
-        Self::join(rank, world_size, venue, options, |_, _| Ok(()))
+        let environment = Environment::of_process();
+        let (rank, world_size, venue) = environment.placement(options.port)?;
+        let mut context = Self::join(rank, world_size, venue, options, |_, _| Ok(()))?;
+        context.server_count = environment.server_count();
+        Ok(context)
     }
 
     /// `listening` hears this rank's port, and its address if one was chosen.
@@ -157,7 +161,17 @@ impl HeterParallelContext {
             job.log(|| Engine::start(membership.clone(), rank, &seats, &nodes, fittings.clone()))?;
         let queue = Queue::new(engine, fittings.tally.clone(), membership.clone());
         let courier = Courier::new(membership.clone(), rank, seats[rank.0].crowded)?;
-        Ok(Self { rank, nodes, parent_ranks, lineage, fittings, queue, courier, membership })
+        Ok(Self {
+            rank,
+            nodes,
+            parent_ranks,
+            server_count: None,
+            lineage,
+            fittings,
+            queue,
+            courier,
+            membership,
+        })
     }
 
     /// This process's place among the ranks, from 0.
@@ -178,6 +192,12 @@ impl HeterParallelContext {
     /// The number of nodes, which is the number of distinct IP addresses.
     pub fn node_count(&self) -> usize {
         self.nodes.node_count()
+    }
+
+    /// How many of the last ranks are [parameter servers](crate::ServerSetup), if the launcher says.
+    /// Paddle's does.
+    pub fn server_count(&self) -> Option<usize> {
+        self.server_count
     }
 
     /// Where each rank listens. Those with one IP address form a node.

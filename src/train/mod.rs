@@ -2,6 +2,15 @@
 #![forbid(unsafe_code)]
 
 mod buckets;
+mod closure;
+mod replicas;
 mod roster;
+mod serving;
 
 pub use buckets::GradientBuckets;
+pub use closure::BoxError;
+pub use replicas::Replicas;
+pub use serving::{
+    Block, BlockPlan, Fill, Gradient, Optimizer, Parameter, Parameters, Placement, ServerSetup,
+    Synchrony, Trainer,
+};

@@ -1,4 +1,4 @@
-//! Checks that all ranks have registered the same things, in the same order.
+//! Has all ranks reach one verdict on what they were given.
 
 use crate::{Error, ErrorKind, HeterParallelContext, ReduceOp, Result};
 
@@ -27,4 +27,17 @@ pub(super) fn agree(ctx: &HeterParallelContext, what: &str, entries: &[String]) 
     let message =
         format!("the ranks' {what} differ: rank 0 has {ours} where rank {rank} has {theirs}");
     Err(Error::new(ErrorKind::Mismatch, vec![rank as usize], message))
+}
+
+/// Has `root` alone run `check`, and gives its result there. Every rank hears of a problem.
+pub(super) fn share<T>(
+    ctx: &HeterParallelContext,
+    root: usize,
+    check: impl FnOnce() -> Result<T, String>,
+) -> Result<Option<T>> {
+    let checked = (ctx.rank() == root).then(check).transpose();
+    match broadcast_text(ctx, checked.as_ref().err().map_or("", String::as_str), root)? {
+        problem if problem.is_empty() => checked.map_err(Error::invalid),
+        problem => Err(Error::invalid(problem)),
+    }
 }

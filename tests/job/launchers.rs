@@ -137,6 +137,22 @@ fn under_paddle() {
 }
 
 #[test]
+#[ignore = "needs Paddle: scripts/test-launchers"]
+fn under_paddle_with_servers() {
+    let job = Job::of(|ctx| {
+        check_sum(&ctx).map(|()| println!("rank {}, servers {:?}", ctx.rank(), ctx.server_count()))
+    });
+    let logs = tempfile::tempdir().unwrap();
+    let mut launch = installed(
+        "paddle/bin/python",
+        "-m paddle.distributed.launch --host 127.0.0.1 --server_num 2 --trainer_num 3 --log_dir",
+    );
+    all_succeed([launch.arg(logs.path()).args(&job.program).env(IS_RANK, "1").spawn_logged()]);
+    let log = std::fs::read_to_string(logs.path().join("serverlog.1")).unwrap();
+    assert!(log.contains("rank 4, servers Some(2)"), "{log}");
+}
+
+#[test]
 #[ignore = "needs Slurm: scripts/test-launchers"]
 fn under_slurm() {
     let script = include_str!("slurm.sh").replace("TIERCE", env!("CARGO_BIN_EXE_tierce"));

@@ -16,6 +16,7 @@ mod reference;
 mod resources;
 mod results;
 mod running;
+mod serving;
 mod soak;
 mod started;
 mod starting;

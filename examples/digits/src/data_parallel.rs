@@ -1,21 +1,16 @@
 //! Data parallelism: each rank takes a share of the batch, and the gradients are averaged.
 
 use crate::{
-    Run,
+    REPORT_EVERY, Run,
     data::{BATCH, Rows},
     model::{Model, parameters},
 };
 use anyhow::Result;
 use tierce::{ErrorKind, GradientBuckets, HeterParallelContext, ReduceOp};
 
-const REPORT_EVERY: u64 = 30;
-
 pub fn train(run: &Run, survive: bool) -> Result<()> {
     let (mut ctx, rows, mut step) = (HeterParallelContext::from_env()?, Rows::all()?, 0);
-    let mut model = match &run.init {
-        Some(path) if ctx.rank() == 0 => Model::load(path)?,
-        _ => Model::random()?,
-    };
+    let mut model = run.first_model(ctx.rank())?;
     while let Err(error) = train_with(&ctx, &rows, &mut model, &mut step, run.steps) {
         let kind = error.downcast_ref().map(tierce::Error::kind);
         if !survive || kind != Some(ErrorKind::RankLost) {
@@ -26,11 +21,7 @@ pub fn train(run: &Run, survive: bool) -> Result<()> {
             println!("{error}; going on with ranks {:?}", ctx.parent_ranks());
         }
     }
-    if ctx.rank() == 0 {
-        println!("test accuracy: {:.1}%", model.accuracy(&rows.test()?)?);
-        run.save.iter().try_for_each(|path| model.save(path))?;
-    }
-    Ok(())
+    if ctx.rank() == 0 { run.conclude(&model) } else { Ok(()) }
 }
 
 fn train_with(

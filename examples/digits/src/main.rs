@@ -3,9 +3,15 @@
 mod data;
 mod data_parallel;
 mod model;
+mod parameter_server;
 
+use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
+use data::Rows;
+use model::Model;
 use std::path::PathBuf;
+
+const REPORT_EVERY: u64 = 30;
 
 /// Trains a classifier of handwritten digits. Start it with `tierce run`.
 #[derive(Parser)]
@@ -24,6 +30,8 @@ enum Mode {
         #[arg(long)]
         survive: bool,
     },
+    /// The last ranks hold the model and run the optimizer, and the others push gradients to them
+    ParameterServer(parameter_server::Flags),
 }
 
 #[derive(Args)]
@@ -39,7 +47,23 @@ struct Run {
     save: Option<PathBuf>,
 }
 
-fn main() -> anyhow::Result<()> {
-    let Cli { mode: Mode::DataParallel { survive }, run } = Cli::parse();
-    data_parallel::train(&run, survive)
+impl Run {
+    /// Only that of rank 0 counts.
+    fn first_model(&self, rank: usize) -> Result<Model> {
+        self.init.as_deref().filter(|_| rank == 0).map_or_else(Model::random, Model::load)
+    }
+
+    /// One rank calls this.
+    fn conclude(&self, model: &Model) -> Result<()> {
+        println!("test accuracy: {:.1}%", model.accuracy(&Rows::all()?.test()?)?);
+        self.save.iter().try_for_each(|path| model.save(path))
+    }
+}
+
+fn main() -> Result<()> {
+    let Cli { mode, run } = Cli::parse();
+    match mode {
+        Mode::DataParallel { survive } => data_parallel::train(&run, survive),
+        Mode::ParameterServer(flags) => parameter_server::train(&run, &flags),
+    }
 }

@@ -6,8 +6,8 @@ use candle_core::{D, DType, Device, Tensor, Var, safetensors};
 use std::{collections::HashMap, path::Path};
 
 const WIDTHS: [usize; 5] = [PIXELS, 128, 128, 128, 10];
-const RATE: f32 = 0.1;
-const MOMENTUM: f32 = 0.9;
+pub const RATE: f32 = 0.1;
+pub const MOMENTUM: f32 = 0.9;
 
 /// Each list has every layer's weight and then its bias.
 pub struct Model {
@@ -35,7 +35,7 @@ fn logits(parameters: &[Var], images: &Tensor) -> Result<Tensor> {
 }
 
 impl Model {
-    fn new(weights: Vec<Vec<f32>>) -> Self {
+    pub fn new(weights: Vec<Vec<f32>>) -> Self {
         Self {
             velocities: weights.iter().map(|weights| vec![0.0; weights.len()]).collect(),
             weights,

@@ -10,11 +10,11 @@ use std::{
 const DATA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/data");
 
 /// One process for each entry of `nodes`, which gives its node.
-fn start(nodes: &[usize], arguments: &[&str]) -> Vec<Child> {
+fn start(nodes: &[usize], mode: &str, arguments: &[&str]) -> Vec<Child> {
     let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let rank = |(rank, node): (usize, &usize)| {
         Command::new(env!("CARGO_BIN_EXE_digits"))
-            .arg("data-parallel")
+            .args(mode.split(' '))
             .args(arguments)
             .env_clear()
             .envs(
@@ -42,14 +42,20 @@ fn accuracy(printed: &str) -> f32 {
 }
 
 #[test]
-fn thirty_steps_end_within_a_ten_thousandth_of_pytorch_on_any_layout() {
+fn thirty_steps_end_within_a_ten_thousandth_of_pytorch_in_every_synchronous_mode() {
     let folder = tempfile::tempdir().unwrap();
     let (init, saved) = (format!("{DATA}/init.safetensors"), folder.path().join("model"));
     let expected =
         safetensors::load(format!("{DATA}/after-30-steps.safetensors"), &Device::Cpu).unwrap();
-    for nodes in [&[0][..], &[0, 0, 1, 1], &[0, 0, 0, 0, 1, 1, 2]] {
+    for (mode, nodes) in [
+        ("data-parallel", &[0][..]),
+        ("data-parallel", &[0, 0, 1, 1]),
+        ("data-parallel", &[0, 0, 0, 0, 1, 1, 2]),
+        ("parameter-server --servers 2 --sync sync", &[0, 0, 0, 0, 1, 1, 1, 2, 2]),
+    ] {
         succeed(start(
             nodes,
+            mode,
             &["--init", &init, "--steps", "30", "--save", saved.to_str().unwrap()],
         ));
         let found = safetensors::load(&saved, &Device::Cpu).unwrap();
@@ -58,15 +64,19 @@ fn thirty_steps_end_within_a_ten_thousandth_of_pytorch_on_any_layout() {
             difference.abs().unwrap().max_all().unwrap().to_scalar::<f32>().unwrap()
         };
         let furthest = expected.iter().map(furthest).max_by(f32::total_cmp).unwrap();
-        println!("{nodes:?}: {furthest:e}");
+        std::fs::remove_file(&saved).unwrap();
+        println!("{mode} on {nodes:?}: {furthest:e}");
         assert!(furthest < 1e-4 && found.len() == expected.len());
     }
 }
 
 #[test]
 fn training_reaches_its_accuracy_through_the_death_of_rank_0() {
-    let mut ranks =
-        start(&[0, 0, 1, 1], &["--survive", "--init", &format!("{DATA}/init.safetensors")]);
+    let mut ranks = start(
+        &[0, 0, 1, 1],
+        "data-parallel --survive",
+        &["--init", &format!("{DATA}/init.safetensors")],
+    );
     let mut first = ranks.remove(0);
     let mut progress = BufReader::new(first.stdout.take().unwrap());
     progress.read_line(&mut String::new()).unwrap();
@@ -76,4 +86,14 @@ fn training_reaches_its_accuracy_through_the_death_of_rank_0() {
         printed.contains("going on with ranks [1, 2, 3]") && accuracy(&printed) >= 88.0,
         "{printed}"
     );
+}
+
+#[test]
+fn the_asynchronous_modes_reach_their_accuracy() {
+    for mode in ["async", "async --replicas 2", "half-async --replicas 3"] {
+        let mode = format!("parameter-server --servers 2 --sync {mode}");
+        let init = ["--init", &format!("{DATA}/init.safetensors")];
+        let printed = succeed(start(&[0, 0, 1, 1], &mode, &init));
+        assert!(accuracy(&printed) >= 88.0, "{mode}: {printed}");
+    }
 }

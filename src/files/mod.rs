@@ -1,0 +1,9 @@
+//! What every stored format needs: safetensors headers, and files that appear whole.
+#![forbid(unsafe_code)]
+
+mod tensors;
+mod whole;
+
+pub(crate) use safetensors::Dtype;
+pub(crate) use tensors::{Format, Tensor, TensorFile, header};
+pub(crate) use whole::replace;

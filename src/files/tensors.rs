@@ -1,0 +1,114 @@
+//! The header of a safetensors file, apart from its data, which may be larger than memory.
+
+use safetensors::{Dtype, tensor::Metadata};
+use serde_json::{Map, json};
+use std::{collections::BTreeMap, fs::File, os::unix::fs::FileExt, path::Path};
+
+/// The format's own limit.
+const MAX_HEADER: u64 = 100_000_000;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Tensor {
+    pub name: String,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+}
+
+impl Tensor {
+    pub fn bytes(&self) -> u64 {
+        self.shape.iter().product::<usize>() as u64 * self.dtype.bitsize() as u64 / 8
+    }
+}
+
+/// A kind of file of ours, and the version of it that this release writes.
+#[derive(Clone, Copy)]
+pub(crate) struct Format(pub &'static str, pub u32);
+
+const KIND: &str = "tierce.format";
+const VERSION: &str = "tierce.version";
+
+pub(crate) struct TensorFile {
+    /// Without the kind and the version.
+    pub metadata: BTreeMap<String, String>,
+    /// In the order of their data, each with the place of its first byte in the file.
+    pub tensors: Vec<(Tensor, u64)>,
+}
+
+impl TensorFile {
+    /// An error says what is wrong with the file, without naming it.
+    pub fn open(path: &Path, format: Format) -> Result<(File, Self), String> {
+        let unreadable = |cause| format!("it cannot be read: {cause}");
+        // Opening a pipe would wait for a writer.
+        let kind = path.metadata().map_err(unreadable)?;
+        let (len, mut prefix) = (kind.len(), [0; 8]);
+        if !kind.is_file() || len < 8 {
+            return Err("it is no safetensors file, or is truncated".into());
+        }
+        let file = File::open(path).map_err(unreadable)?;
+        file.read_exact_at(&mut prefix, 0).map_err(unreadable)?;
+        let claimed = u64::from_le_bytes(prefix);
+        if claimed > MAX_HEADER.min(len - 8) {
+            return Err(format!(
+                "it is no safetensors file, or is truncated: its header claims {claimed} bytes of its {len}"
+            ));
+        }
+        let mut text = vec![0; claimed as usize];
+        file.read_exact_at(&mut text, 8).map_err(unreadable)?;
+        Ok((file, Self::parse(&text, len, format)?))
+    }
+
+    /// `len` is that of the whole file.
+    pub fn parse(text: &[u8], len: u64, Format(kind, version): Format) -> Result<Self, String> {
+        let header: Metadata = serde_json::from_slice(text)
+            .map_err(|cause| format!("it is no safetensors file: {cause}"))?;
+        let start = 8 + text.len() as u64;
+        let expected = start.saturating_add(header.data_len() as u64);
+        if len != expected {
+            let fault = if len < expected { "truncated" } else { "too long" };
+            return Err(format!(
+                "it is {fault}: it has {len} bytes, and its header says {expected}"
+            ));
+        }
+        let mut metadata: BTreeMap<_, _> = header.metadata().iter().flatten().collect();
+        if metadata.remove(&String::from(KIND)).is_none_or(|found| found != kind) {
+            return Err(format!("its metadata lacks \"{KIND}\": \"{kind}\""));
+        }
+        match metadata.remove(&String::from(VERSION)) {
+            Some(found) if *found == version.to_string() => {}
+            found => {
+                let found = found.map_or("missing".into(), |found| format!("{found:?}"));
+                return Err(format!("its {VERSION} is {found}: this release reads {version}"));
+            }
+        }
+        let placed = header.tensors().into_iter().map(|(name, info)| {
+            let tensor = Tensor { name, dtype: info.dtype, shape: info.shape.clone() };
+            (tensor, start + info.data_offsets.0 as u64)
+        });
+        let mut tensors: Vec<_> = placed.collect();
+        tensors.sort_by(|a, b| (a.1, &a.0.name).cmp(&(b.1, &b.0.name)));
+        let metadata = metadata.into_iter().map(|(k, v)| (k.clone(), v.clone())).collect();
+        Ok(Self { metadata, tensors })
+    }
+}
+
+/// All that comes before the data of `tensors`, which follow in this order. Unlike the crate's own
+/// writer, it gives the same bytes every time.
+pub(crate) fn header(
+    Format(kind, version): Format,
+    metadata: &BTreeMap<String, String>,
+    tensors: &[Tensor],
+) -> Vec<u8> {
+    let mut metadata = metadata.clone();
+    metadata.extend([(KIND.into(), kind.into()), (VERSION.into(), version.to_string())]);
+    let (mut entries, mut end) = (Map::from_iter([("__metadata__".into(), json!(metadata))]), 0);
+    for tensor @ Tensor { name, dtype, shape } in tensors {
+        let offsets = [end, end + tensor.bytes()];
+        entries
+            .insert(name.clone(), json!({"data_offsets": offsets, "dtype": dtype, "shape": shape}));
+        end = offsets[1];
+    }
+    entries.sort_keys();
+    let mut text = json!(entries).to_string().into_bytes();
+    text.resize(text.len().next_multiple_of(8), b' ');
+    [&(text.len() as u64).to_le_bytes()[..], &text].concat()
+}
