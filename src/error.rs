@@ -9,12 +9,14 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone)]
 pub struct Error(Arc<Diagnosis>);
 
+type Cause = Arc<dyn std::error::Error + Send + Sync>;
+
 struct Diagnosis {
     kind: ErrorKind,
     ranks: Vec<usize>,
     message: String,
     /// The error of a user's closure.
-    cause: Option<Box<dyn std::error::Error + Send + Sync>>,
+    cause: Option<Cause>,
 }
 
 /// The broad cause of an [`Error`].
@@ -42,9 +44,13 @@ impl Error {
         Self(Arc::new(Diagnosis { kind, ranks, message: message.into(), cause: None }))
     }
 
-    pub(crate) fn caused_by(self, cause: Box<dyn std::error::Error + Send + Sync>) -> Self {
+    pub(crate) fn caused_by(self, cause: Option<Cause>) -> Self {
         let (kind, ranks, message) = (self.0.kind, self.0.ranks.clone(), self.0.message.clone());
-        Self(Arc::new(Diagnosis { kind, ranks, message, cause: Some(cause) }))
+        Self(Arc::new(Diagnosis { kind, ranks, message, cause }))
+    }
+
+    pub(crate) fn with_cause_of(self, other: &Self) -> Self {
+        self.caused_by(other.0.cause.clone())
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {

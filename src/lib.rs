@@ -40,6 +40,7 @@ pub use half::{bf16, f16};
 pub use observe::Counters;
 pub use topology::ParallelStrategy;
 pub use train::{
-    Block, BlockPlan, BoxError, Fill, Gradient, GradientBuckets, Optimizer, Parameter, Parameters,
-    Placement, Replicas, ServerSetup, Synchrony, Trainer,
+    Activation, Axis, Block, BlockPlan, BoxError, Edge, Fill, Gradient, GradientBuckets, Grid,
+    GridShape, Optimizer, Parameter, Parameters, Pipeline, Placement, Replicas, ServerSetup,
+    Synchrony, TaskGraph, Trainer,
 };

@@ -1,6 +1,7 @@
 //! Ways to end a wait: an abort, the timeout, and a hook.
 
 use super::{HeterParallelContext, environment::FOR_EVER};
+use crate::error::Result;
 use std::{sync::Arc, time::Duration};
 
 impl HeterParallelContext {
@@ -8,6 +9,14 @@ impl HeterParallelContext {
     /// may call it. Groups made from the context go on.
     pub fn abort(&self, reason: &str) {
         self.membership.abort(reason);
+    }
+
+    /// Tells without waiting whether this context has failed.
+    ///
+    /// # Errors
+    /// Its failure, worded as one during `activity`, such as `the evaluation`.
+    pub fn check(&self, activity: &str) -> Result<()> {
+        self.membership.check_usable(activity)
     }
 
     /// How long this rank's calls wait for live ranks.

@@ -209,6 +209,15 @@ impl HeterParallelContext {
     pub fn counters(&self) -> Vec<Counters> {
         self.membership.meters.iter().map(Meters::read).collect()
     }
+
+    /// Runs `work`, and shows it in the timeline if there is one (`TIERCE_TRACE`).
+    pub fn span<R>(&self, name: &str, detail: impl fmt::Display, work: impl FnOnce() -> R) -> R {
+        let (start, result) = (self.membership.span_start(), work());
+        if let Some(start) = start {
+            self.membership.span("tasks", name, &detail.to_string(), start);
+        }
+        result
+    }
 }
 
 /// Waits for the calls that were started. In a panic it first aborts them.

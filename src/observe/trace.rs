@@ -49,7 +49,7 @@ impl Trace {
         })
     }
 
-    /// A span that ends now. The texts are the library's own, and need no escaping.
+    /// A span that ends now.
     #[cold]
     pub(crate) fn span(
         &self,
@@ -59,6 +59,7 @@ impl Trace {
         start: Instant,
     ) {
         let (rank, end) = (self.rank, Instant::now());
+        let [name, detail] = [name, detail].map(serde_json::Value::from);
         let state = &mut *self.state.lock().unwrap_or_else(PoisonError::into_inner);
         // Spans on one track must not overlap, so messages at once get a track each.
         let tracks = state.tracks.entry((context, kind)).or_default();
@@ -76,7 +77,7 @@ impl Trace {
             (tracks[place].0, micros(self.origin.1 + (start - self.origin.0)), micros(end - start));
         let _ = write!(
             state.unwritten,
-            ",\n{{\"name\":\"{name}\",\"ph\":\"X\",\"pid\":{rank},\"tid\":{track},\"ts\":{at},\"dur\":{took},\"args\":{{\"detail\":\"{detail}\"}}}}"
+            ",\n{{\"name\":{name},\"ph\":\"X\",\"pid\":{rank},\"tid\":{track},\"ts\":{at},\"dur\":{took},\"args\":{{\"detail\":{detail}}}}}"
         );
         if state.unwritten.len() > FLUSH_BYTES {
             state.flush();

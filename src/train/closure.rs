@@ -22,7 +22,7 @@ pub(super) fn guarded<R>(
                 Some(inner) => Error::new(inner.kind(), inner.ranks().into(), message),
                 None => own(message),
             };
-            Err(error.caused_by(cause))
+            Err(error.caused_by(Some(cause.into())))
         }
         Err(panic) => {
             let text = panic.downcast_ref::<String>().map(String::as_str);

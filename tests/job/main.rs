@@ -11,6 +11,7 @@ mod launchers;
 mod messages;
 mod namespaces;
 mod observing;
+mod pipeline;
 mod recovery;
 mod reference;
 mod resources;

@@ -23,11 +23,10 @@ fn counters_give_the_bytes_on_each_link_and_name_a_straggler() {
     job.succeeds();
 }
 
-#[cfg(feature = "cli")]
 #[test]
 fn the_timeline_is_one_json_file_with_every_ranks_calls_and_stages() {
     let job = Job::of(|ctx| {
-        check_sum(&ctx)?;
+        ctx.span("a \"b\"\n", "\\", || check_sum(&ctx))?;
         ctx.send_recv(&[0], ctx.rank() ^ 1, &mut [0], ctx.rank() ^ 1)?;
         if ctx.rank() == 1 { std::process::exit(0) } else { Ok(()) }
     });
@@ -38,9 +37,14 @@ fn the_timeline_is_one_json_file_with_every_ranks_calls_and_stages() {
     let events: Vec<serde_json::Value> =
         serde_json::from_slice(&std::fs::read(&files[0]).unwrap()).unwrap();
     assert!(files.len() == 1 && events[0]["args"]["version"] == 1);
-    for (name, each) in
-        [("all_reduce", 2), ("node stage", 1), ("ring out", 1), ("ring in", 1), ("recv", 1)]
-    {
+    for (name, each) in [
+        ("all_reduce", 2),
+        ("node stage", 1),
+        ("ring out", 1),
+        ("ring in", 1),
+        ("recv", 1),
+        ("a \"b\"\n", 1),
+    ] {
         let count = |rank| {
             events
                 .iter()

@@ -3,7 +3,7 @@
 use crate::{
     REPORT_EVERY, Run,
     data::{BATCH, Rows},
-    model::{Model, parameters},
+    model::{Model, RATE, parameters},
 };
 use anyhow::Result;
 use tierce::{ErrorKind, GradientBuckets, HeterParallelContext, ReduceOp};
@@ -51,7 +51,7 @@ fn train_with(
             buckets.mark_ready(parameter)?;
         }
         for (parameter, mean) in buckets.finish()?.into_iter().enumerate() {
-            mean.into_iter().for_each(|mean| model.descend(parameter, mean));
+            mean.into_iter().for_each(|mean| model.descend(parameter, mean, RATE));
         }
         *step += 1;
 

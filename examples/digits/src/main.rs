@@ -4,6 +4,8 @@ mod data;
 mod data_parallel;
 mod model;
 mod parameter_server;
+mod pipeline;
+mod stage;
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
@@ -32,6 +34,8 @@ enum Mode {
     },
     /// The last ranks hold the model and run the optimizer, and the others push gradients to them
     ParameterServer(parameter_server::Flags),
+    /// The layers are shared among stages, and their columns among shards
+    Pipeline(pipeline::Flags),
 }
 
 #[derive(Args)]
@@ -65,5 +69,6 @@ fn main() -> Result<()> {
     match mode {
         Mode::DataParallel { survive } => data_parallel::train(&run, survive),
         Mode::ParameterServer(flags) => parameter_server::train(&run, &flags),
+        Mode::Pipeline(flags) => pipeline::train(&run, &flags),
     }
 }

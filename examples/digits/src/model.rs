@@ -5,7 +5,7 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{D, DType, Device, Tensor, Var, safetensors};
 use std::{collections::HashMap, path::Path};
 
-const WIDTHS: [usize; 5] = [PIXELS, 128, 128, 128, 10];
+pub const WIDTHS: [usize; 5] = [PIXELS, 128, 128, 128, 10];
 pub const RATE: f32 = 0.1;
 pub const MOMENTUM: f32 = 0.9;
 
@@ -23,7 +23,7 @@ pub fn parameters() -> impl Iterator<Item = (String, Vec<usize>)> {
     })
 }
 
-fn values(tensor: &Tensor) -> Result<Vec<f32>> {
+pub fn values(tensor: &Tensor) -> Result<Vec<f32>> {
     Ok(tensor.flatten_all()?.to_dtype(DType::F32)?.to_vec1()?)
 }
 
@@ -91,18 +91,21 @@ impl Model {
         Ok((loss.to_scalar()?, variables.iter().map(of).collect::<Result<_>>()?))
     }
 
-    pub fn descend(&mut self, parameter: usize, gradient: &[f32]) {
+    pub fn descend(&mut self, parameter: usize, gradient: &[f32], rate: f32) {
         let state = self.weights[parameter].iter_mut().zip(&mut self.velocities[parameter]);
         for ((weight, velocity), gradient) in state.zip(gradient) {
             *velocity = MOMENTUM * *velocity + gradient;
-            *weight -= RATE * *velocity;
+            *weight -= rate * *velocity;
         }
     }
 
-    /// In percent.
     pub fn accuracy(&self, rows: &Rows) -> Result<f32> {
-        let guesses = logits(&self.variables()?, &rows.images)?.argmax_keepdim(D::Minus1)?;
-        Ok(100.0
-            * guesses.eq(&rows.labels)?.to_dtype(DType::F32)?.mean_all()?.to_scalar::<f32>()?)
+        accuracy(&logits(&self.variables()?, &rows.images)?, rows)
     }
+}
+
+/// In percent.
+pub fn accuracy(logits: &Tensor, rows: &Rows) -> Result<f32> {
+    let right = logits.argmax_keepdim(D::Minus1)?.eq(&rows.labels)?;
+    Ok(100.0 * right.to_dtype(DType::F32)?.mean_all()?.to_scalar::<f32>()?)
 }

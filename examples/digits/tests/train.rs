@@ -52,6 +52,10 @@ fn thirty_steps_end_within_a_ten_thousandth_of_pytorch_in_every_synchronous_mode
         ("data-parallel", &[0, 0, 1, 1]),
         ("data-parallel", &[0, 0, 0, 0, 1, 1, 2]),
         ("parameter-server --servers 2 --sync sync", &[0, 0, 0, 0, 1, 1, 1, 2, 2]),
+        ("pipeline --stages 2 --shards 2 --micro-batches 4", &[0, 0, 0, 0, 1, 1, 1, 1]),
+        ("pipeline --stages 4 --micro-batches 7", &[0, 0, 1, 1]),
+        ("pipeline --stages 5 --micro-batches 1", &[0, 0, 0, 1, 1]),
+        ("pipeline --stages 1 --shards 3 --micro-batches 2", &[0, 0, 1]),
     ] {
         succeed(start(
             nodes,

@@ -123,6 +123,6 @@ impl Cluster {
     /// Ends the job on every rank.
     pub fn fail(&self, reason: &str) -> Error {
         self.ctx.abort(reason);
-        self.ctx.barrier().err().unwrap_or_else(|| Error::invalid(reason))
+        self.ctx.check("training").err().unwrap_or_else(|| Error::invalid(reason))
     }
 }
