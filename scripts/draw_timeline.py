@@ -21,7 +21,9 @@ def main(trace: str) -> None:
     scale, bottom = (WIDTH - MARGIN - 10) / length, ROW * len(starts) + 22
 
     size = f'width="{WIDTH}" height="{bottom + 8}"'
-    print(f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">')
+    print(
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
+    )
     print(f'<rect {size} fill="white"/>')
     for rank in sorted(starts):
         print(text(6, ROW * rank + 22, f"rank {rank}", "start"))

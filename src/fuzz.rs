@@ -1,6 +1,7 @@
-//! Feeds any bytes to each decoder that reads a socket. The targets in `fuzz/` call these too.
+//! Feeds any bytes to each decoder that reads a socket or a tensor's header. The targets in `fuzz/` call these too.
 
 pub use crate::{
+    checkpoint::tensor_header,
     control::fuzz::{control_messages, handshake},
     transport::fuzz::{frames, mail},
 };
@@ -12,6 +13,8 @@ fn no_bytes_make_a_decoder_panic() {
         // Small numbers are valid tags, lengths and ranks, so they reach furthest.
         let byte = |_| if rng.u8(..8) == 0 { rng.u8(..) } else { rng.u8(..5) };
         let bytes: Vec<u8> = (0..300).map(byte).collect();
-        [control_messages, handshake, frames, mail].iter().for_each(|decode| decode(&bytes));
+        [control_messages, handshake, frames, mail, tensor_header]
+            .iter()
+            .for_each(|decode| decode(&bytes));
     }
 }

@@ -14,6 +14,7 @@
 #[cfg(not(all(target_os = "linux", target_endian = "little", target_pointer_width = "64")))]
 compile_error!("tierce runs on 64-bit little-endian Linux");
 
+mod checkpoint;
 mod collectives;
 mod context;
 mod control;
@@ -29,6 +30,7 @@ mod topology;
 mod train;
 mod transport;
 
+pub use checkpoint::{Resharding, Shard};
 pub use context::{
     Buffer, BufferMut, Envelope, Failed, HeterParallelContext, HostSlice, Options, Pending, Scope,
     Store,

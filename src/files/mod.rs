@@ -6,4 +6,4 @@ mod whole;
 
 pub(crate) use safetensors::Dtype;
 pub(crate) use tensors::{Format, Tensor, TensorFile, header};
-pub(crate) use whole::replace;
+pub(crate) use whole::{folder_of, partial_path, replace, replace_folder};

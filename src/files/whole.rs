@@ -1,9 +1,10 @@
-//! Writes a file so that, after any crash, its path holds the old one or the whole new one.
+//! Writes a file or a folder so that, after any crash, its path holds the old one or the whole new one.
 
 use std::{
     ffi::OsString,
     fs::{self, File},
     io,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -18,18 +19,51 @@ pub(crate) fn partial_path(path: &Path) -> io::Result<PathBuf> {
 }
 
 pub(crate) fn replace(path: &Path, write: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
+    let open =
+        |partial: &Path| File::options().write(true).create(true).truncate(false).open(partial);
+    let fill = |file: &File, _: &Path| file.set_len(0).and_then(|()| write(file));
+    put(path, open, fill, |partial| fs::remove_file(partial))
+}
+
+/// Any folder at `path` must be empty. `write` must sync what it makes.
+pub(crate) fn replace_folder(
+    path: &Path,
+    write: impl FnOnce(&Path) -> io::Result<()>,
+) -> io::Result<()> {
+    let open = |partial: &Path| fs::create_dir_all(partial).and_then(|()| File::open(partial));
+    let fill = |_: &File, partial: &Path| {
+        for left in fs::read_dir(partial)? {
+            let (kind, path) = left.and_then(|left| Ok((left.file_type()?, left.path())))?;
+            if kind.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }?;
+        }
+        write(partial)
+    };
+    put(path, open, fill, |partial| fs::remove_dir_all(partial))
+}
+
+fn put(
+    path: &Path,
+    open: impl FnOnce(&Path) -> io::Result<File>,
+    fill: impl FnOnce(&File, &Path) -> io::Result<()>,
+    remove: impl FnOnce(&Path) -> io::Result<()>,
+) -> io::Result<()> {
     let (partial, folder) = (partial_path(path)?, folder_of(path));
+    // What it leads to would be emptied.
+    if partial.is_symlink() {
+        return Err(io::Error::other(format!("the link {partial:?} is in the way")));
+    }
     fs::create_dir_all(folder)?;
-    let file = File::options().write(true).create(true).truncate(false).open(&partial)?;
-    // Some network file systems have no locks.
-    if let Err(fs::TryLockError::WouldBlock) = file.try_lock() {
+    let held = open(&partial)?;
+    // Some network file systems have no locks. The last holder may have just moved it into place.
+    let is_held = matches!(held.try_lock(), Err(fs::TryLockError::WouldBlock));
+    if is_held || partial.metadata().map(|now| now.ino()).ok() != Some(held.metadata()?.ino()) {
         return Err(io::Error::other("another process is writing it"));
     }
-    let written = (file.set_len(0).and_then(|()| write(&file)))
-        .and_then(|()| file.sync_all())
+    let written = fill(&held, &partial)
+        .and_then(|()| held.sync_all())
         .and_then(|()| fs::rename(&partial, path));
     if written.is_err() {
-        let _ = fs::remove_file(&partial);
+        let _ = remove(&partial);
     }
     written.and_then(|()| File::open(folder)?.sync_all())
 }

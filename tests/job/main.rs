@@ -14,6 +14,7 @@ mod observing;
 mod pipeline;
 mod recovery;
 mod reference;
+mod reshard;
 mod resources;
 mod results;
 mod running;

@@ -7,6 +7,7 @@ mod flags;
 // Only the command launches, so the library's public API does not carry this layer.
 #[path = "../../launch/mod.rs"]
 mod launch;
+mod reshard;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use flags::PlacementFlags;
@@ -59,6 +60,11 @@ enum Command {
         #[command(flatten)]
         placement: PlacementFlags,
     },
+    /// Rewrite a model-parallel checkpoint for another number of ranks
+    ///
+    /// Everything is checked first. The source is only read, and the target appears whole or not at
+    /// all. Files that are no shards are copied.
+    Reshard(reshard::Flags),
     /// Print a shell's script for completing this command
     Completions {
         #[arg(ignore_case = true)]
@@ -89,6 +95,7 @@ fn main() -> ExitCode {
         Command::Doctor { placement } => {
             launch(placement, None, None, vec!["doctor".into()], |options| options)
         }
+        Command::Reshard(flags) => finish(flags.run()),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "tierce", &mut script);
