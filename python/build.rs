@@ -11,15 +11,16 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     let (out, target) = (PathBuf::from(env::var("OUT_DIR")?), env::var("TARGET")?);
     // The outer build holds the lock on its own folder.
-    let folder = out.join("target");
+    let (folder, profile) = (out.join("target"), env::var("PROFILE")?);
     let built = Command::new(env::var("CARGO")?)
-        .args(["build", "--release", "--manifest-path", "../Cargo.toml", "--bin", "tierce"])
+        .args(["build", "--manifest-path", "../Cargo.toml", "--bin", "tierce"])
         .args(["--target", &target, "--config", "profile.release.strip=true", "--target-dir"])
         .arg(&folder)
+        .args((profile == "release").then_some("--release"))
         .status()?;
     if !built.success() {
         return Err(format!("the tierce command did not build: {built}").into());
     }
-    fs::copy(folder.join(target).join("release/tierce"), out.join("tierce"))?;
+    fs::copy(folder.join(target).join(profile).join("tierce"), out.join("tierce"))?;
     Ok(())
 }

@@ -8,7 +8,7 @@ use super::{
 use crate::Result;
 use std::{
     collections::BTreeMap,
-    fs::{self, File, Metadata},
+    fs::{self, File, Metadata, Permissions},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
@@ -21,6 +21,10 @@ pub(super) struct Listing {
     pub source: PathBuf,
     /// Each before those in it.
     pub folders: Vec<PathBuf>,
+    /// Those that lead nowhere, each with where it points.
+    pub links: Vec<(PathBuf, PathBuf)>,
+    /// Those of the last file taken, which new files get.
+    pub permissions: Option<Permissions>,
     files: BTreeMap<PathBuf, Metadata>,
 }
 
@@ -47,6 +51,10 @@ impl Listing {
         for entry in fs::read_dir(&full).map_err(unreadable(&full))? {
             let entry = entry.map_err(unreadable(&full))?;
             let (inside, path) = (folder.join(entry.file_name()), entry.path());
+            if let (Ok(false), Ok(place)) = (path.try_exists(), path.read_link()) {
+                self.links.push((inside, place));
+                continue;
+            }
             let kind = path.metadata().map_err(unreadable(&path))?;
             if self.files.len() + self.folders.len() == MAX_ENTRIES {
                 return Err(bad(&self.source, format!("it holds over {MAX_ENTRIES} files")));
@@ -76,7 +84,10 @@ impl Listing {
     pub fn take(&mut self, name: &str) -> Result<(PathBuf, u64)> {
         let path = self.source.join(name);
         match self.files.remove(Path::new(name)) {
-            Some(kind) => Ok((path, kind.len())),
+            Some(kind) => {
+                self.permissions = Some(kind.permissions());
+                Ok((path, kind.len()))
+            }
             None => Err(bad(&path, "it is missing")),
         }
     }

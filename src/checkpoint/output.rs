@@ -1,8 +1,10 @@
 //! The files of a target, as recipes over the source's bytes, and the copying that makes them.
 
+use rustix::fs::{Advice, fadvise};
 use std::{
     fs::{File, Permissions},
     io::{self, BufReader, Read, Seek, SeekFrom, Write},
+    num::NonZero,
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
     sync::Arc,
@@ -17,7 +19,6 @@ pub(super) struct Output {
     /// Inside the target.
     pub path: PathBuf,
     pub parts: Vec<Part>,
-    /// For a copy, those of the original.
     pub permissions: Option<Permissions>,
 }
 
@@ -50,7 +51,13 @@ impl Strip {
     }
 
     fn copy(&self, row: u64, mut to: &File, report: &Report) -> io::Result<()> {
+        if self.len == 0 {
+            return Ok(());
+        }
         let (from, mut left) = (self.at(row)?, self.len);
+        // The kernel cannot guess the stride. Both this and the hint after a sync may be ignored.
+        let next = self.start + (row + 1) * self.stride;
+        let _ = fadvise(&from, next, NonZero::new(self.len.min(STEP_BYTES)), Advice::WillNeed);
         while left > 0 {
             match io::copy(&mut (&from).take(left.min(STEP_BYTES)), &mut to)? {
                 0 => return Err(self.blame(io::ErrorKind::UnexpectedEof.into())),
@@ -131,7 +138,8 @@ impl Output {
             let _ = file.set_permissions(permissions.clone());
         }
         self.parts.iter().try_for_each(|part| part.write(&file, report))?;
-        file.sync_all()
+        // In the cache, it would push out the source.
+        file.sync_all().map(|()| _ = fadvise(&file, 0, None, Advice::DontNeed))
     }
 }
 

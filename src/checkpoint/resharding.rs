@@ -17,7 +17,7 @@ use std::{
     fs::{self, File},
     io,
     ops::ControlFlow,
-    os::unix::fs::MetadataExt,
+    os::unix::fs::{MetadataExt, symlink},
     path::{Component, Path, PathBuf},
     sync::{
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -45,6 +45,7 @@ pub struct Resharding {
     ranks: usize,
     description: Vec<String>,
     folders: Vec<PathBuf>,
+    links: Vec<(PathBuf, PathBuf)>,
     outputs: Vec<Output>,
 }
 
@@ -117,7 +118,14 @@ fn check_target(listing: &Listing, target: &Path) -> Result<PathBuf> {
         if device(&real)? != device(folder_of(&real))? {
             return Err(bad(target, "it is a mount point: expected a folder inside one"));
         }
+        // The shell would be left in the folder that was replaced.
+        if std::env::current_dir().is_ok_and(|here| here == real) {
+            return Err(bad(target, "it is the working directory: expected another folder"));
+        }
     }
+    let nearest = real.ancestors().skip(1).find(|folder| folder.exists()).unwrap_or(&real);
+    rustix::fs::access(nearest, rustix::fs::Access::WRITE_OK)
+        .map_err(|cause| bad(nearest, format!("the target cannot be made in it: {cause}")))?;
     Ok(real)
 }
 
@@ -144,11 +152,12 @@ impl Resharding {
         if let Some(taken) = outputs.iter().find(|output| listing.folders.contains(&output.path)) {
             return Err(bad(&source.join(&taken.path), "it is a folder with a new shard's name"));
         }
+        outputs.iter_mut().for_each(|output| output.permissions = listing.permissions.clone());
         let copies = listing.copies()?;
         description.push(format!("other files, which are copied: {}", copies.len()));
         outputs.extend(copies);
-        let (source, folders) = (source.into(), listing.folders);
-        Ok(Self { source, target, ranks, description, folders, outputs })
+        let Listing { source, folders, links, .. } = listing;
+        Ok(Self { source, target, ranks, description, folders, links, outputs })
     }
 
     /// The size of the target.
@@ -178,6 +187,7 @@ impl Resharding {
             }
             self.folders.iter().try_for_each(|folder| fs::create_dir(partial.join(folder)))?;
             self.write_files(partial, &mut progress)?;
+            self.links.iter().try_for_each(|(link, place)| symlink(place, partial.join(link)))?;
             self.folders.iter().try_for_each(|folder| File::open(partial.join(folder))?.sync_all())
         });
         written.map_err(|cause| match cause.kind() {

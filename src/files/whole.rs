@@ -59,6 +59,13 @@ fn put(
     if is_held || partial.metadata().map(|now| now.ino()).ok() != Some(held.metadata()?.ino()) {
         return Err(io::Error::other("another process is writing it"));
     }
+    if let Ok(old) = path.metadata()
+        && old.is_dir() == partial.is_dir()
+        && !old.permissions().readonly()
+    {
+        // Not every file system keeps them.
+        let _ = held.set_permissions(old.permissions());
+    }
     let written = fill(&held, &partial)
         .and_then(|()| held.sync_all())
         .and_then(|()| fs::rename(&partial, path));

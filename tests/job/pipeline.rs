@@ -107,7 +107,7 @@ fn activations_of_any_shape_pass_in_order_and_gradients_are_averaged() {
 }
 
 #[test]
-fn activations_pass_between_gpu_buffers() {
+fn activations_pass_between_device_buffers() {
     let job = Job::of(|ctx| {
         let (grid, stream) = (grid(&ctx)?, Stream::new(&ctx.device()?)?);
         let pipeline = Pipeline::with_buffers(&grid, |len| DeviceSlice::zeros(&stream, len))?;
@@ -174,6 +174,12 @@ fn a_closure_that_fails_ends_the_step_on_every_rank_and_is_named() {
             assert!(!text.contains("stepped") && (rank == 7 || !text.contains("optimized")));
         }
     }
+}
+
+#[test]
+fn a_failure_ends_another_copys_step_before_its_last_micro_batch() {
+    let endless = faulty().with("GRID", "2,2,1").with("COUNT", u32::MAX);
+    endless.with_on(0, "FAULT", "forward 0 fails").fails_with(&["aborted by rank 0"]);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use std::{
     collections::BTreeMap,
     fs,
     ops::ControlFlow,
-    os::unix::fs::symlink,
+    os::unix::fs::{PermissionsExt, symlink},
     path::{Path, PathBuf},
 };
 use tempfile::{TempDir, tempdir};
@@ -297,6 +297,20 @@ fn a_target_must_be_empty_and_apart_and_appears_only_when_it_is_whole() -> Resul
         .unwrap();
     plan.run()?;
     assert!(files(&target) == paddles("softmax-3") && !at(".target.partial").exists());
+    Ok(())
+}
+
+#[test]
+fn permissions_and_a_link_that_leads_nowhere_are_kept() -> std::io::Result<()> {
+    let (_folder, [source, target]) = laid_out(&paddles("softmax-4"));
+    let set = |path: PathBuf, mode| fs::set_permissions(path, PermissionsExt::from_mode(mode));
+    source.read_dir()?.try_for_each(|entry| set(entry?.path(), 0o600))?;
+    symlink("gone", source.join("latest")).and(fs::create_dir(&target))?;
+    set(target.clone(), 0o700)?;
+    Resharding::new(&source, &target, 3).unwrap().run().unwrap();
+    let mode = |name| target.join(name).metadata().unwrap().permissions().mode() & 0o777;
+    assert_eq!(["", WEIGHT, "fc_0.w_0"].map(mode), [0o700, 0o600, 0o600]);
+    assert_eq!(target.join("latest").read_link()?, Path::new("gone"));
     Ok(())
 }
 

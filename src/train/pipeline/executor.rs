@@ -212,6 +212,8 @@ impl<'a, T: Element, B: BufferMut<T> + Send + 'static> Pipeline<'a, T, B> {
                 let mut inputs = inputs.collect::<Result<Vec<_>>>()?;
                 for (task, number) in Schedule::new(&self.edges, tasks, micro_batches) {
                     let (input, output) = (&mut inputs[task as usize], &mut outputs[task as usize]);
+                    // Another copy of the model may have failed, which no link here would tell.
+                    self.grid.whole.check("the step")?;
                     output.iter_mut().try_for_each(Outbound::make_room)?;
                     let result = run(task, number, input.as_mut().map(Inbound::take).transpose()?)?;
                     output.iter_mut().zip(result).for_each(|(output, result)| output.send(result));

@@ -30,6 +30,7 @@ struct State {
     replicas: Option<usize>,
     /// Whether they are stopping, so that the next round may never be full.
     is_stopping: bool,
+    is_closing: bool,
     /// Why nothing more can be sent.
     end: Option<Error>,
 }
@@ -38,6 +39,15 @@ impl State {
     fn round(&self) -> usize {
         self.replicas.unwrap_or(1)
     }
+
+    /// Whether what is queued will go as part of a round, and so must wait until that is full.
+    fn in_round(&self, synchrony: Synchrony) -> bool {
+        synchrony != Synchrony::Async && !self.is_stopping
+    }
+}
+
+pub(super) fn closed() -> Error {
+    Error::invalid("the trainer has been closed")
 }
 
 impl Outbox {
@@ -69,6 +79,9 @@ impl Outbox {
         let is_async = self.cluster.synchrony == Synchrony::Async;
         let mut state = self
             .wait(|state| state.queued.pushes < if is_async { CAPACITY } else { state.round() })?;
+        if state.is_closing {
+            return Err(closed());
+        }
         state.queued.add(rate, gradients);
         state.pushed += 1;
         let own = state.pushed;
@@ -77,10 +90,27 @@ impl Outbox {
         self.wait(|state| is_async || state.applied >= own).map(drop)
     }
 
-    /// Waits until all that has been pushed so far has been applied.
+    pub fn applied(&self) -> u64 {
+        self.state().applied
+    }
+
+    /// Waits until all that has been pushed so far has been applied. Pushes that wait for the rest of
+    /// a round have not returned, and do not count: that round may need the caller's own.
     pub fn flush(&self) -> Result<()> {
-        let pushed = self.state().pushed;
-        self.wait(|state| state.applied >= pushed).map(drop)
+        let state = self.state();
+        let held = if state.in_round(self.cluster.synchrony) { state.queued.pushes } else { 0 };
+        let due = state.pushed - held as u64;
+        drop(state);
+        self.wait(|state| state.applied >= due).map(drop)
+    }
+
+    /// Takes no more pushes, and sends all that it has taken.
+    pub fn drain(&self) -> Result<()> {
+        self.change(|state| {
+            state.is_closing = true;
+            state.is_stopping |= state.replicas.is_some();
+        });
+        self.wait(|state| state.applied == state.pushed).map(drop)
     }
 
     pub fn end(&self, why: Error) {
@@ -131,9 +161,8 @@ impl Outbox {
     /// Swaps the empty `batch` for one that is due. Says whether that is part of a round.
     fn next(&self, batch: &mut Batch) -> Result<bool> {
         let (cluster, mut begun) = (&self.cluster, None);
-        let has_rounds = cluster.synchrony != Synchrony::Async;
         loop {
-            let in_round = |state: &State| has_rounds && !state.is_stopping;
+            let in_round = |state: &State| state.in_round(cluster.synchrony);
             let is_due = |s: &State| s.queued.pushes >= if in_round(s) { s.round() } else { 1 };
             let waited = self
                 .changed

@@ -26,6 +26,11 @@ impl Sequencer {
         self.round.insert(trainer);
     }
 
+    /// The time of a save does not count against the trainer that asked for it.
+    pub fn restart_clock(&mut self) {
+        self.round_began = Instant::now();
+    }
+
     pub fn close(&mut self, trainer: usize) {
         self.open.remove(&trainer);
     }

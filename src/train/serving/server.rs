@@ -126,6 +126,7 @@ impl<'a> Server<'a> {
                 Some(Request::Save { path, step }) => {
                     let saved =
                         checkpoint::save(self.cluster, &self.store, Path::new(&path), step)?;
+                    self.sequencer.iter_mut().for_each(Sequencer::restart_clock);
                     self.tell(trainer, channel, saved.err().unwrap_or_default().into_bytes());
                 }
                 Some(Request::Close) => {

@@ -3,7 +3,7 @@
 use super::{
     Gradient,
     batch::check_access,
-    outbox::Outbox,
+    outbox::{Outbox, closed},
     protocol::{Cluster, Request},
 };
 use crate::{Error, HeterParallelContext, Result, Synchrony};
@@ -35,7 +35,8 @@ struct Inner {
     on_errand: Mutex<()>,
     /// Held by the thread that renews `latest`.
     renewing: Mutex<()>,
-    latest: Mutex<Option<Parameters>>,
+    /// With how many of this trainer's pushes had been applied before it was pulled.
+    latest: Mutex<Option<(Parameters, u64)>>,
     first_step: u64,
 }
 
@@ -95,7 +96,8 @@ impl Trainer {
         self.0.first_step
     }
 
-    /// The trainers' and servers' own group. Call `abort`, `set_timeout` or `counters` on this.
+    /// The trainers' and servers' own group, for `abort` and `counters`. It has the timeout that each
+    /// rank's context had before [`train_or_serve`](crate::ServerSetup::train_or_serve).
     pub fn context(&self) -> &HeterParallelContext {
         &self.cluster().ctx
     }
@@ -144,18 +146,19 @@ impl Trainer {
     /// Threads that call it at the same time share one copy. In async mode, one that finds another
     /// pulling takes the copy before that, and does not wait.
     pub fn pull_dense(&self) -> Result<Parameters> {
-        let Inner { renewing, latest, .. } = &*self.0;
+        let Inner { renewing, latest, outbox, .. } = &*self.0;
+        let (is_async, applied) = (self.cluster().synchrony == Synchrony::Async, outbox.applied());
         let _renewing = loop {
             match renewing.try_lock() {
                 Ok(guard) => break guard,
                 Err(TryLockError::Poisoned(guard)) => break guard.into_inner(),
                 Err(TryLockError::WouldBlock) => {}
             }
-            if self.cluster().synchrony != Synchrony::Async || lock(latest).is_none() {
+            if !is_async || lock(latest).is_none() {
                 drop(lock(renewing));
             }
-            self.0.outbox.check()?;
-            if let Some(shared) = lock(latest).clone() {
+            outbox.check()?;
+            if let Some((shared, _)) = lock(latest).clone().filter(|l| is_async || l.1 >= applied) {
                 return Ok(shared);
             }
         };
@@ -168,7 +171,7 @@ impl Trainer {
         let named =
             all.into_iter().map(|(parameter, values)| (cuts[parameter].name.clone(), values));
         let pulled = pulled.map(|()| Parameters(Arc::new(named.collect())));
-        *lock(latest) = pulled.as_ref().ok().cloned();
+        *lock(latest) = pulled.as_ref().ok().map(|pulled| (pulled.clone(), applied));
         pulled
     }
 
@@ -188,7 +191,7 @@ impl Trainer {
     /// Flushes, and leaves. Steps and rounds go on with the trainers that are left, and the servers
     /// end after the last.
     pub fn close(self) -> Result<()> {
-        self.flush()?;
+        self.0.outbox.drain()?;
         let _turns = (self.turn(&self.0.on_errand)?, lock(&self.0.pulling));
         self.0.stop_sender();
         self.cluster().run_errand(|| Request::Close)
@@ -209,7 +212,7 @@ impl Trainer {
 
 impl Inner {
     fn stop_sender(&self) {
-        self.outbox.end(Error::invalid("the trainer has been closed"));
+        self.outbox.end(closed());
         lock(&self.sender).take().into_iter().for_each(|sender| drop(sender.join()));
     }
 }

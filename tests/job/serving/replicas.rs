@@ -52,10 +52,14 @@ fn a_half_async_round_takes_the_mean_of_one_push_from_each_replica() {
             for round in 1..=20 {
                 assert_eq!(replicas.step()?.get("w")?, ramp(12.0 * round as f32));
             }
+            // By now the other replicas wait for a round that needs this thread.
+            std::thread::sleep(std::time::Duration::from_millis(100));
+            trainer.flush()?;
             trainers.barrier().and(replicas.stop()).and(trainers.barrier())
         })
     })
     .with("MODE", "half-async")
+    .with("TIERCE_TIMEOUT", 60)
     .succeeds();
 }
 

@@ -1,7 +1,7 @@
 use super::{LEN, ROWS, pulled, ramp, setup, train};
 use crate::harness::{Job, Port, given};
 use serde_json::Value;
-use tierce::{Fill, Gradient, Optimizer, Parameter, Placement, ServerSetup};
+use tierce::{Fill, Gradient, Optimizer, Parameter, Placement, ServerSetup, Trainer};
 
 fn numbers(value: &Value) -> Vec<f32> {
     serde_json::from_value(value.clone()).unwrap()
@@ -90,6 +90,28 @@ fn a_sync_step_is_the_mean_in_rank_order_of_the_trainers_that_are_open() {
 }
 
 #[test]
+fn a_pull_that_threads_share_has_the_step_that_its_caller_waited_for() {
+    Job::of(|ctx| {
+        train(&ctx, setup(Optimizer::Sgd), |trainer, _| {
+            std::thread::scope(|scope| {
+                let steps = scope.spawn(|| {
+                    (1..=500).try_for_each(|step| {
+                        trainer.push(1.0, &[Gradient::dense("w", &ramp(-1.0))])?;
+                        assert_eq!(trainer.pull_dense()?.get("w")?[0], step as f32);
+                        Ok(())
+                    })
+                });
+                while !steps.is_finished() {
+                    trainer.pull_dense()?;
+                }
+                steps.join().unwrap()
+            })
+        })
+    })
+    .succeeds();
+}
+
+#[test]
 fn under_load_every_gradient_is_applied_once_and_no_pull_sees_a_part_of_one() {
     let job = Job::of(|ctx| {
         let mut setup = setup(Optimizer::Sgd);
@@ -132,11 +154,19 @@ fn closing_flushes_and_an_idle_trainer_holds_up_no_async_one() {
     Job::of(|ctx| {
         let Some(trainer) = setup(Optimizer::Sgd).train_or_serve(&ctx)? else { return Ok(()) };
         if trainer.index() == 0 {
-            (0..100).try_for_each(|_| trainer.push(1.0, &[Gradient::dense("w", &ramp(1.0))]))?;
-            return trainer.close().and(ctx.send(&[true], 1));
+            let (other, values) = (trainer.clone(), ramp(1.0));
+            let push = |trainer: &Trainer| trainer.push(1.0, &[Gradient::dense("w", &values)]);
+            let accepted = std::thread::scope(|scope| {
+                let racer =
+                    scope.spawn(|| (0..).take_while(|_: &u32| push(&other).is_ok()).count());
+                (0..100).try_for_each(|_| push(&trainer)).and(trainer.close())?;
+                Ok::<_, tierce::Error>(100 + racer.join().unwrap())
+            })?;
+            return ctx.send(&[accepted as f32], 1);
         }
-        ctx.recv(&mut [true], 0)?;
-        assert_eq!(pulled(&trainer, "w")?, ramp(-100.0));
+        let mut accepted = [0.0];
+        ctx.recv(&mut accepted, 0)?;
+        assert_eq!(pulled(&trainer, "w")?, ramp(-accepted[0]));
         trainer.close()
     })
     .with("MODE", "async")
