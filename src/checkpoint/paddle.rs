@@ -6,7 +6,7 @@ use super::{
     meta::{self, Meta},
     output::{Output, Part, are_equal},
     paddle_tensor::Header,
-    split::{Split, check_ranks, leaves_none_empty, share},
+    split::{Split, check_ranks, counted, leaves_none_empty, share},
     unreadable,
 };
 use crate::Result;
@@ -134,10 +134,9 @@ fn gather(listing: &mut Listing, meta: &Meta, family: &Family) -> Result<(Header
 
 pub(super) fn plan(listing: &mut Listing, ranks: usize) -> Result<Found> {
     let meta = read_meta(listing)?;
-    let Meta { ranks: old, dimensions, classes, .. } = meta;
-    let mut description = vec![format!(
-        "Paddle's files for {old} ranks: {dimensions} dimensions × {classes} classes"
-    )];
+    let (old, dimensions, classes) = (counted(meta.ranks), meta.dimensions, meta.classes);
+    let mut description =
+        vec![format!("Paddle's files for {old}: {dimensions} dimensions × {classes} classes")];
     let mut outputs = Vec::new();
     for family in families(listing, &meta)? {
         let (Header { element, .. }, whole) = gather(listing, &meta, &family)?;

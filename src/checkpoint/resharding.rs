@@ -5,7 +5,7 @@ use super::{
     listing::{Found, Listing},
     output::Output,
     paddle, shard_folder,
-    split::MAX_RANKS,
+    split::{MAX_RANKS, counted},
     unreadable,
 };
 use crate::{
@@ -235,7 +235,7 @@ impl fmt::Display for Resharding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { source, target, ranks, description, outputs, .. } = self;
         writeln!(f, "{source:?} holds {}", description.join("\n  "))?;
-        writeln!(f, "{target:?} gets {} bytes, for {ranks} ranks", self.bytes())?;
+        writeln!(f, "{target:?} gets {} bytes, for {}", self.bytes(), counted(*ranks))?;
         let line = |output: &Output| {
             writeln!(f, "{:>14}  {}", output.len(), output.path.to_string_lossy().escape_debug())
         };

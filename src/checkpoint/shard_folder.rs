@@ -5,7 +5,7 @@ use super::{
     listing::{Found, Listing},
     output::{Output, Part, are_equal},
     shard::{Contents, file_name},
-    split::{Split, check_ranks, share},
+    split::{Split, check_ranks, counted, share},
     unreadable,
 };
 use crate::{Result, files::Tensor};
@@ -105,7 +105,7 @@ pub(super) fn plan(listing: &mut Listing, ranks: usize) -> Result<Found> {
         all.splits.iter().map(|(name, whole)| (whole.len(), format!("slices of {name:?}")));
     check_ranks(&lengths.collect::<Vec<_>>(), ranks)?;
 
-    let mut description = vec![format!("safetensors shards for {old} ranks")];
+    let mut description = vec![format!("safetensors shards for {}", counted(old))];
     description.extend(all.first.tensors.iter().map(|(name, entry)| {
         let whole = resized(entry, all.splits.get(name).map_or(0, Split::len));
         format!("{}: {}", name.escape_debug(), describe(&whole))

@@ -13,6 +13,10 @@ pub(super) fn share(len: usize, rank: usize, ranks: usize) -> Range<usize> {
     bound(rank)..bound(rank.saturating_add(1))
 }
 
+pub(super) fn counted(ranks: usize) -> String {
+    format!("{ranks} rank{}", if ranks == 1 { "" } else { "s" })
+}
+
 pub(super) fn leaves_none_empty(len: usize, ranks: usize) -> bool {
     !share(len, ranks - 1, ranks).is_empty()
 }

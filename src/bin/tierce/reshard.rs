@@ -4,7 +4,7 @@ use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
 use std::{
     error::Error,
-    io::Write,
+    io::{ErrorKind, Write},
     ops::ControlFlow,
     path::PathBuf,
     sync::{
@@ -33,7 +33,10 @@ impl Flags {
         let Self { source, target, ranks, dry_run } = self;
         let plan = Resharding::new(source, &target, ranks)?;
         if dry_run {
-            return Ok(write!(std::io::stdout(), "{plan}")?);
+            return match write!(std::io::stdout(), "{plan}") {
+                Err(cause) if cause.kind() != ErrorKind::BrokenPipe => Err(cause.into()),
+                _ => Ok(()),
+            };
         }
         // These would otherwise end the process, and leave the part that it has written.
         let is_stopped = Arc::new(AtomicBool::new(false));
