@@ -11,7 +11,10 @@ use std::{
     collections::BTreeMap,
     fmt,
     path::Path,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     thread::{self, JoinHandle},
 };
 
@@ -33,8 +36,8 @@ struct Inner {
     /// Held for a request on its channel.
     pulling: Mutex<()>,
     on_errand: Mutex<()>,
-    /// Held by the thread that renews `latest`.
-    renewing: Mutex<()>,
+    /// How often `latest` has been pulled.
+    renewals: AtomicU64,
     /// With how many of this trainer's pushes had been applied before it was pulled.
     latest: Mutex<Option<(Parameters, u64)>>,
     first_step: u64,
@@ -71,7 +74,7 @@ impl Trainer {
             sender: Mutex::new(Some(sender)),
             pulling: Mutex::default(),
             on_errand: Mutex::default(),
-            renewing: Mutex::default(),
+            renewals: AtomicU64::new(0),
             latest: Mutex::default(),
             first_step,
         })))
@@ -120,7 +123,7 @@ impl Trainer {
     }
 
     /// Takes a channel's turn.
-    fn turn<'a>(&self, channel: &'a Mutex<()>) -> Result<MutexGuard<'a, ()>> {
+    fn turn<'a, T>(&self, channel: &'a Mutex<T>) -> Result<MutexGuard<'a, T>> {
         let turn = lock(channel);
         self.0.outbox.check().map(|()| turn)
     }
@@ -143,36 +146,30 @@ impl Trainer {
 
     /// Pulls every dense parameter at once.
     ///
-    /// Threads that call it at the same time share one copy. In async mode, one that finds another
-    /// pulling takes the copy before that, and does not wait.
+    /// Threads that call it at the same time share one pull and one copy, which has every push of
+    /// this trainer's that had been applied when they called.
     pub fn pull_dense(&self) -> Result<Parameters> {
-        let Inner { renewing, latest, outbox, .. } = &*self.0;
-        let (is_async, applied) = (self.cluster().synchrony == Synchrony::Async, outbox.applied());
-        let _renewing = loop {
-            match renewing.try_lock() {
-                Ok(guard) => break guard,
-                Err(TryLockError::Poisoned(guard)) => break guard.into_inner(),
-                Err(TryLockError::WouldBlock) => {}
-            }
-            if !is_async || lock(latest).is_none() {
-                drop(lock(renewing));
-            }
-            outbox.check()?;
-            if let Some((shared, _)) = lock(latest).clone().filter(|l| is_async || l.1 >= applied) {
-                return Ok(shared);
-            }
-        };
+        let (outbox, seen) = (&self.0.outbox, self.0.renewals.load(Relaxed));
+        let wanted = outbox.applied();
+        let mut latest = self.turn(&self.0.latest)?;
+        let is_new = self.0.renewals.load(Relaxed) != seen;
+        if let Some((shared, _)) = latest.as_ref().filter(|copy| is_new && copy.1 >= wanted) {
+            return Ok(shared.clone());
+        }
+        *latest = None;
+        let applied = outbox.applied();
         let cuts = &self.cluster().plan.cuts;
         let dense = (0..cuts.len()).filter(|&parameter| !cuts[parameter].is_table);
         let mut all: Vec<_> =
             dense.map(|parameter| (parameter, vec![0.0; cuts[parameter].len])).collect();
         let _turn = self.turn(&self.0.pulling)?;
-        let pulled = self.cluster().pull(all.iter_mut().map(|(p, v)| (*p, &mut v[..])).collect());
+        self.cluster().pull(all.iter_mut().map(|(p, v)| (*p, &mut v[..])).collect())?;
         let named =
             all.into_iter().map(|(parameter, values)| (cuts[parameter].name.clone(), values));
-        let pulled = pulled.map(|()| Parameters(Arc::new(named.collect())));
-        *lock(latest) = pulled.as_ref().ok().map(|pulled| (pulled.clone(), applied));
-        pulled
+        let pulled = Parameters(Arc::new(named.collect()));
+        *latest = Some((pulled.clone(), applied));
+        self.0.renewals.fetch_add(1, Relaxed);
+        Ok(pulled)
     }
 
     /// Flushes, and has the servers write their parameters and state to one safetensors file on the
