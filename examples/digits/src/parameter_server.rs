@@ -32,15 +32,21 @@ enum Mode {
     HalfAsync,
 }
 
-/// Momentum would amplify the error of stale gradients. Adagrad's steps shrink instead.
-const GENTLE: (Optimizer, f32) = (Optimizer::Adagrad { epsilon: 1e-6 }, 0.01);
+/// The learning rate of each step.
+type Rate = fn(u64) -> f32;
+
+const USUAL: (Optimizer, Rate) =
+    (Optimizer::Momentum { momentum: MOMENTUM, nesterov: false }, |_| RATE);
+/// Much momentum would amplify the error of stale gradients.
+const GENTLE: (Optimizer, Rate) =
+    (Optimizer::Adam { betas: (0.5, 0.999), epsilon: 1e-8 }, |step| {
+        0.004 / (1.0 + step as f32 / 50.0)
+    });
 
 pub fn train(run: &Run, flags: &Flags) -> Result<()> {
     let ctx = HeterParallelContext::from_env()?;
     let (synchrony, (optimizer, rate)) = match flags.sync {
-        Mode::Sync => {
-            (Synchrony::Sync, (Optimizer::Momentum { momentum: MOMENTUM, nesterov: false }, RATE))
-        }
+        Mode::Sync => (Synchrony::Sync, USUAL),
         Mode::Async => (Synchrony::Async, GENTLE),
         Mode::HalfAsync => (Synchrony::HalfAsync, GENTLE),
     };
@@ -90,7 +96,7 @@ fn pull(trainer: &Trainer) -> Result<Model> {
 fn replica(
     index: usize,
     replicas: usize,
-    rate: f32,
+    rate: Rate,
 ) -> Result<impl FnMut(&Trainer) -> Result<f32, BoxError> + use<>> {
     let (rows, mut step) = (Rows::all()?, 0);
     let names: Vec<_> = parameters().map(|(name, _)| name).collect();
@@ -101,7 +107,7 @@ fn replica(
         let (loss, gradients) = pull(trainer)?.backward(&share, parts as f64 / BATCH as f64)?;
         let named =
             names.iter().zip(&gradients).map(|(name, values)| Gradient::dense(name, values));
-        trainer.push(rate, &named.collect::<Vec<_>>())?;
+        trainer.push(rate(step), &named.collect::<Vec<_>>())?;
         step += 1;
         Ok(loss)
     })

@@ -94,7 +94,7 @@ fn training_reaches_its_accuracy_through_the_death_of_rank_0() {
 
 #[test]
 fn the_asynchronous_modes_reach_their_accuracy() {
-    for mode in ["async", "async --replicas 2", "half-async --replicas 3"] {
+    for mode in ["async", "async --replicas 4", "half-async --replicas 3"] {
         let mode = format!("parameter-server --servers 2 --sync {mode}");
         let init = ["--init", &format!("{DATA}/init.safetensors")];
         let printed = succeed(start(&[0, 0, 1, 1], &mode, &init));

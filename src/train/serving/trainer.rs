@@ -6,7 +6,7 @@ use super::{
     outbox::{Outbox, closed},
     protocol::{Cluster, Request},
 };
-use crate::{Error, HeterParallelContext, Result, Synchrony};
+use crate::{Error, HeterParallelContext, Result};
 use std::{
     collections::BTreeMap,
     fmt,
