@@ -87,6 +87,8 @@ impl HeterParallelContext {
     /// the ranks not known to have exited, or half of them with the lowest.
     pub fn shrink(&self) -> Result<Self> {
         self.membership.job.check_origin()?;
+        // The program knows of the failure, so no stream needs to stay behind it.
+        let _ = self.check("shrink");
         let mut survivors = self.survivors();
         loop {
             self.check_quorum(&survivors)?;

@@ -9,6 +9,7 @@ impl HeterParallelContext {
     /// may call it. Groups made from the context go on.
     pub fn abort(&self, reason: &str) {
         self.membership.abort(reason);
+        let _ = self.check("abort");
     }
 
     /// Tells without waiting whether this context has failed.
@@ -16,7 +17,19 @@ impl HeterParallelContext {
     /// # Errors
     /// Its failure, worded as one during `activity`, such as `the evaluation`.
     pub fn check(&self, activity: &str) -> Result<()> {
-        self.membership.check_usable(activity)
+        self.report(self.membership.check_usable(activity))
+    }
+
+    /// For a binding whose program is about to end without dropping this context. As a drop would,
+    /// it ends the process if a stream waits behind a failure that the program has not been given.
+    #[doc(hidden)]
+    pub fn exit_if_unacknowledged(&self) {
+        self.fittings.gate.shut_down();
+    }
+
+    /// For an outcome on its way to the program. Its error lets go of any stream that waits.
+    pub(super) fn report<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.inspect_err(|error| self.fittings.gate.acknowledge(error))
     }
 
     /// How long this rank's calls wait for live ranks.

@@ -2,8 +2,9 @@
 
 use super::{
     Buffer, BufferMut, Failed, HeterParallelContext, Pending, Scope,
+    buffer::Input,
     courier::Errand,
-    messages::{Mail, Ticket},
+    messages::{Mail, Ticket, refuse_capture},
 };
 use crate::{
     collectives::{Fault, both},
@@ -45,6 +46,8 @@ impl Mail {
         from: usize,
     ) -> Result<[Ticket; 2]> {
         self.peer("send_recv", Some(to)).and(self.peer("send_recv", Some(from)))?;
+        refuse_capture("send_recv", &input.input())?;
+        refuse_capture("send_recv", &output.input())?;
         Ok([self.offer(&input.input(), to, 0)?, self.expect(&output.input(), Some(from), 0)?])
     }
 
@@ -90,7 +93,8 @@ impl HeterParallelContext {
         tag: u64,
     ) -> Result<()> {
         let mail = &self.courier.mail;
-        self.courier.block_on(mail.send(mail.offer(&data.input(), to, tag)?, data.input()))
+        let ticket = self.report(mail.offer(&data.input(), to, tag))?;
+        self.report(self.courier.block_on(mail.send(ticket, data.input())))
     }
 
     /// Fills `data` with the next message of this tag from a rank, or with `None` from any. Gives
@@ -102,8 +106,8 @@ impl HeterParallelContext {
         tag: u64,
     ) -> Result<usize> {
         let mail = &self.courier.mail;
-        self.courier
-            .block_on(mail.receive(mail.expect(&data.input(), from.into(), tag)?, data.output()))
+        let ticket = self.report(mail.expect(&data.input(), from.into(), tag))?;
+        self.report(self.courier.block_on(mail.receive(ticket, data.output())))
     }
 
     /// A [`send`](Self::send) and a [`recv`](Self::recv) at once, so that a ring of them cannot
@@ -116,7 +120,8 @@ impl HeterParallelContext {
         from: usize,
     ) -> Result<()> {
         let mail = &self.courier.mail;
-        self.courier.block_on(mail.swap(mail.pair(input, to, output, from)?, input, output))
+        let tickets = self.report(mail.pair(input, to, output, from))?;
+        self.report(self.courier.block_on(mail.swap(tickets, input, output)))
     }
 
     /// Waits up to `limit` for a message that no receive has taken, and leaves it there. `None`
@@ -128,7 +133,7 @@ impl HeterParallelContext {
         limit: Duration,
     ) -> Result<Option<Envelope>> {
         let (mail, membership, start) = (&self.courier.mail, &self.membership, Instant::now());
-        let (from, tag) = (mail.peer("probe", from.into())?, tag.into());
+        let (from, tag) = (self.report(mail.peer("probe", from.into()))?, tag.into());
         let found = mail.post.block_on(|| {
             let (offer, idle) = (mail.post.peek(from, tag), start.elapsed());
             if offer.is_none() {
@@ -140,7 +145,8 @@ impl HeterParallelContext {
             check_soon(limit - idle);
             Poll::Pending
         });
-        Ok(found.map_err(|fault: Fault| mail.settle("probe", *fault))?.map(|offer| {
+        let found = self.report(found.map_err(|fault: Fault| mail.settle("probe", *fault)))?;
+        Ok(found.map(|offer| {
             let label = offer.label;
             Envelope {
                 from: offer.from.0,
@@ -153,17 +159,24 @@ impl HeterParallelContext {
 }
 
 /// Wraps a message that has its place, or was refused one, for the thread that runs it.
+/// `each` visits the buffers, whose streams are marked now.
 fn package<'a, B: Send + 'a, P: Send + 'a, R, T: Send + 'a>(
     context: &HeterParallelContext,
     (mut buffers, place): (B, Result<P>),
+    each: impl Fn(&B, fn(Input)) + Send + 'a,
     run: impl AsyncFnOnce(&Mail, P, &mut B) -> Result<R> + Send + 'a,
     finish: impl FnOnce(B, R) -> T + Send + 'a,
 ) -> (Pending<B, T>, Errand<'a>) {
-    let ((pending, complete), mail) =
-        (Pending::new(&context.membership), context.courier.mail.clone());
+    if place.is_ok() {
+        each(&buffers, |buffer| buffer.mark());
+    }
+    let (pending, complete) = Pending::new(context);
+    let mail = context.courier.mail.clone();
     let errand: Errand = Box::new(move || {
         Box::pin(async move {
-            match async { run(&mail, place?, &mut buffers).await }.await {
+            let outcome = async { run(&mail, place?, &mut buffers).await }.await;
+            each(&buffers, |buffer| buffer.unmark());
+            match outcome {
                 Ok(result) => complete(Ok(finish(buffers, result))),
                 Err(error) => complete(Err(Failed { error, buffers })),
             }
@@ -189,10 +202,10 @@ macro_rules! started_messages {
             finish: impl FnOnce(B, usize) -> R + Send + $life,
         ) -> Pending<B, R> {
             let ticket = self.context().courier.mail.expect(&data.input(), from, tag);
-            let ticket = ticket.inspect(|_| data.input().mark());
+            let each = |data: &B, visit: fn(Input)| visit(data.input());
             let run =
                 async |mail: &Mail, ticket, data: &mut B| mail.receive(ticket, data.output()).await;
-            self.dispatched(package(self.context(), (data, ticket), run, finish))
+            self.dispatched(package(self.context(), (data, ticket), each, run, finish))
         }
 
         /// Starts [`send`](HeterParallelContext::send).
@@ -217,10 +230,10 @@ macro_rules! started_messages {
             B: Buffer<T> + Send + $life,
         {
             let ticket = self.context().courier.mail.offer(&data.input(), to, tag);
-            let ticket = ticket.inspect(|_| data.input().mark());
+            let each = |data: &B, visit: fn(Input)| visit(data.input());
             let run =
                 async |mail: &Mail, ticket, data: &mut B| mail.send(ticket, data.input()).await;
-            self.dispatched(package(self.context(), (data, ticket), run, |data, ()| data))
+            self.dispatched(package(self.context(), (data, ticket), each, run, |data, ()| data))
         }
 
         /// Starts [`recv_tagged`](HeterParallelContext::recv_tagged). The sender comes with the buffer.
@@ -249,13 +262,14 @@ macro_rules! started_messages {
             O: BufferMut<T> + Send + $life,
         {
             let tickets = self.context().courier.mail.pair(&input, to, &output, from);
-            let tickets =
-                tickets.inspect(|_| [input.input(), output.input()].iter().for_each(|b| b.mark()));
+            let each = |(input, output): &(I, O), visit: fn(Input)| {
+                visit(input.input());
+                visit(output.input());
+            };
             let run =
                 async |mail: &Mail, tickets, (i, o): &mut (I, O)| mail.swap(tickets, i, o).await;
-            self.dispatched(package(self.context(), ((input, output), tickets), run, |both, ()| {
-                both
-            }))
+            let message = ((input, output), tickets);
+            self.dispatched(package(self.context(), message, each, run, |both, ()| both))
         }
     };
 }

@@ -4,7 +4,7 @@ use super::buffer::{Input, Output};
 use crate::{
     collectives::{Fault, Step, Trouble, retry},
     control::Membership,
-    device::{Event, Region, Shuttle, Span},
+    device::{CAPTURING, Event, Region, Shuttle, Span},
     error::{Error, Result},
     observe::Meter,
     topology::Rank,
@@ -49,6 +49,14 @@ fn as_letter<'a>(data: &Input<'a>) -> Option<&'a [u8]> {
     (data.device.is_none() && data.bytes <= LETTER_BYTES).then_some(data.host)
 }
 
+/// A failure of the driver is left for the message to meet, so that its peer hears of it too.
+pub(super) fn refuse_capture(title: &str, data: &Input) -> Result<()> {
+    if data.device.is_some_and(|region| region.stream.is_capturing().unwrap_or(false)) {
+        return Err(Error::invalid(format!("{title} has {CAPTURING}")));
+    }
+    Ok(())
+}
+
 impl Mail {
     pub fn new(post: Post<Arc<Membership>>, me: Rank) -> Self {
         Self { post, me, shuttles: Mutex::default() }
@@ -70,6 +78,7 @@ impl Mail {
     }
 
     pub fn offer(&self, data: &Input, to: usize, tag: u64) -> Result<Ticket> {
+        refuse_capture("send", data)?;
         let (peer, label) =
             (self.peer("send", Some(to))?, Label { tag, dtype: data.dtype, bytes: data.bytes });
         let id = self.post.offer(Rank(to), label, as_letter(data));
@@ -77,6 +86,7 @@ impl Mail {
     }
 
     pub fn expect(&self, data: &Input, from: Option<usize>, tag: u64) -> Result<Ticket> {
+        refuse_capture("recv", data)?;
         let (peer, label) =
             (self.peer("recv", from)?, Label { tag, dtype: data.dtype, bytes: data.bytes });
         Ok(Ticket { id: self.post.expect(peer, tag), peer, direction: Direction::Incoming, label })

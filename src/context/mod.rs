@@ -159,7 +159,7 @@ impl HeterParallelContext {
         let nodes = Layout::by_key(seats.iter().map(|seat| seat.address.ip()));
         let engine =
             job.log(|| Engine::start(membership.clone(), rank, &seats, &nodes, fittings.clone()))?;
-        let queue = Queue::new(engine, fittings.tally.clone(), membership.clone());
+        let queue = Queue::new(engine, &fittings, membership.clone());
         let courier = Courier::new(membership.clone(), rank, seats[rank.0].crowded)?;
         Ok(Self {
             rank,

@@ -1,7 +1,9 @@
 //! The handle of a started call.
 
+use super::HeterParallelContext;
 use crate::{
     control::{HOOK_PERIOD, Membership},
+    device::Gate,
     error::{Error, Result},
 };
 use std::{
@@ -24,7 +26,11 @@ use std::{
 /// # Ok::<(), tierce::Error>(())
 /// ```
 #[must_use = "only the handle can tell whether the call failed"]
-pub struct Pending<B, T = B>(Arc<Slot<Result<T, Failed<B>>>>, Weak<Membership>);
+pub struct Pending<B, T = B> {
+    slot: Arc<Slot<Result<T, Failed<B>>>>,
+    membership: Weak<Membership>,
+    gate: Weak<Gate>,
+}
 
 /// The error of a started call, with its buffers. `?` turns it into an [`Error`].
 #[derive(thiserror::Error)]
@@ -51,10 +57,14 @@ impl<R> Slot<R> {
 impl<B, T> Pending<B, T> {
     /// Also gives the function that completes it.
     pub(super) fn new(
-        membership: &Arc<Membership>,
+        context: &HeterParallelContext,
     ) -> (Self, impl FnOnce(Result<T, Failed<B>>) + use<B, T>) {
         let slot = Arc::new(Slot { state: Mutex::new((None, None)), filled: Condvar::new() });
-        let handle = Self(slot.clone(), Arc::downgrade(membership));
+        let handle = Self {
+            slot: slot.clone(),
+            membership: Arc::downgrade(&context.membership),
+            gate: Arc::downgrade(&context.fittings.gate),
+        };
         let complete = move |outcome| {
             let (_, waker) = std::mem::replace(&mut *slot.state(), (Some(outcome), None));
             slot.filled.notify_all();
@@ -70,18 +80,39 @@ impl<B, T> Pending<B, T> {
     pub fn wait(self) -> Result<T, Failed<B>> {
         loop {
             if self.ends_within(HOOK_PERIOD)
-                && let Some(outcome) = self.0.state().0.take()
+                && let Some(outcome) = self.take_outcome()
             {
                 return outcome;
             }
-            self.1.upgrade().into_iter().for_each(|membership| membership.consult_hook());
+            if let Some(membership) = self.membership.upgrade() {
+                membership.consult_hook();
+            }
         }
+    }
+
+    /// For a binding, which takes the outcome long before its program does. The error then counts
+    /// as given to the program only once [`check`](HeterParallelContext::check) has given it.
+    #[doc(hidden)]
+    pub fn unacknowledged(self) -> Self {
+        Self { gate: Weak::new(), ..self }
+    }
+
+    fn take_outcome(&self) -> Option<Result<T, Failed<B>>> {
+        let outcome = self.slot.state().0.take();
+        if let Some(Err(failed)) = &outcome
+            && let Some(gate) = self.gate.upgrade()
+        {
+            gate.acknowledge(&failed.error);
+        }
+        outcome
     }
 
     /// Blocks for at most `limit`, which may be zero, and says whether the call has ended.
     pub fn ends_within(&self, limit: Duration) -> bool {
-        let waited =
-            self.0.filled.wait_timeout_while(self.0.state(), limit, |state| state.0.is_none());
+        let waited = self
+            .slot
+            .filled
+            .wait_timeout_while(self.slot.state(), limit, |state| state.0.is_none());
         waited.unwrap_or_else(PoisonError::into_inner).0.0.is_some()
     }
 }
@@ -90,15 +121,14 @@ impl<B, T> Future for Pending<B, T> {
     type Output = Result<T, Failed<B>>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut state = self.0.state();
-        state.1 = Some(context.waker().clone());
-        state.0.take().map_or(Poll::Pending, Poll::Ready)
+        self.slot.state().1 = Some(context.waker().clone());
+        self.take_outcome().map_or(Poll::Pending, Poll::Ready)
     }
 }
 
 impl<B, T> fmt::Debug for Pending<B, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pending").field("ended", &self.0.state().0.is_some()).finish()
+        f.debug_struct("Pending").field("ended", &self.slot.state().0.is_some()).finish()
     }
 }
 

@@ -1,8 +1,9 @@
 //! The progress thread, and the one order in which a context's collectives take effect.
 
-use super::engine::Engine;
+use super::engine::{Engine, Fittings};
 use crate::{
     control::{HOOK_PERIOD, Membership, spawn_background},
+    device::Gate,
     error::{Error, ErrorKind, Result},
 };
 use std::{
@@ -41,13 +42,16 @@ struct Counts {
 }
 
 impl Tally {
-    /// The call in progress has queued its last stage.
+    /// Whether the call in progress is a started one, and not a blocking one.
+    pub fn is_running(&self) -> bool {
+        lock(&self.counts).running
+    }
+
+    /// The started call in progress has queued its last stage.
     pub fn launched(&self) {
         let mut counts = lock(&self.counts);
-        if counts.running {
-            counts.launched = counts.finished + 1;
-            self.changed.notify_all();
-        }
+        counts.launched = counts.finished + 1;
+        self.changed.notify_all();
     }
 
     /// Waits until `count` covers every call started so far. Gives the first failure among them.
@@ -84,13 +88,20 @@ impl Tally {
 pub(super) struct Queue {
     engine: Arc<Mutex<Engine>>,
     tally: Arc<Tally>,
+    gate: Arc<Gate>,
     membership: Arc<Membership>,
     thread: Mutex<Option<(mpsc::Sender<Work<'static>>, JoinHandle<()>)>>,
 }
 
 impl Queue {
-    pub fn new(engine: Engine, tally: Arc<Tally>, membership: Arc<Membership>) -> Self {
-        Self { engine: Arc::new(Mutex::new(engine)), tally, membership, thread: Mutex::new(None) }
+    pub fn new(engine: Engine, fittings: &Fittings, membership: Arc<Membership>) -> Self {
+        Self {
+            engine: Arc::new(Mutex::new(engine)),
+            tally: fittings.tally.clone(),
+            gate: fittings.gate.clone(),
+            membership,
+            thread: Mutex::new(None),
+        }
     }
 
     /// For a blocking call, which runs on its caller's thread, after those already started.
@@ -101,7 +112,11 @@ impl Queue {
             // The engine has any failure too.
             let _ = self.tally.wait(&self.membership, |counts| counts.finished);
         }
-        Ok(lock(&self.engine))
+        let engine = lock(&self.engine);
+        if let Some(failure) = engine.failure() {
+            self.gate.acknowledge(failure);
+        }
+        Ok(engine)
     }
 
     /// Waits until every started call has queued its last stage. Fails if one of them has failed.
@@ -136,6 +151,7 @@ impl Drop for Queue {
                 let _ = self.tally.wait(&self.membership, |counts| counts.finished);
                 drop(sender);
                 let _ = thread.join();
+                self.gate.shut_down();
             }
             inherited => std::mem::forget(inherited),
         }

@@ -20,7 +20,7 @@ fn package<'a, B: Send + 'a>(
     call: impl FnOnce(&mut Engine, &mut B) -> Result<()> + Send + 'a,
 ) -> (Pending<B>, Work<'a>) {
     each(&buffers, |buffer| buffer.mark());
-    let (pending, complete) = Pending::new(&context.membership);
+    let (pending, complete) = Pending::new(context);
     let work = move |engine: &mut Engine| {
         let outcome = call(engine, &mut buffers);
         each(&buffers, |buffer| buffer.unmark());

@@ -2,11 +2,20 @@
 
 use super::HeterParallelContext;
 use crate::{
-    device::{Device, Stream},
-    error::Result,
+    device::{CAPTURING, Device, Stream},
+    error::{Error, Result},
 };
 
-/// Each of these fails if there is no driver or no such GPU, or if the driver fails.
+fn refuse_capture(call: &str, stream: &Stream) -> Result<()> {
+    if stream.is_capturing()? {
+        Err(Error::invalid(format!("{call} has {CAPTURING}")))
+    } else {
+        Ok(())
+    }
+}
+
+/// Each of these fails if there is no driver or no such GPU, or if the driver fails. The waits
+/// refuse a stream that is capturing a CUDA graph.
 impl HeterParallelContext {
     /// The GPU that this rank uses: that of [`Options::device`](crate::Options::device), or else
     /// that of the first device buffer passed, or else the local rank's, modulo the visible GPUs.
@@ -22,18 +31,25 @@ impl HeterParallelContext {
     /// Makes the communication stream wait, on the device, for what `compute` has queued. Every
     /// call does so by itself for its buffers' own streams.
     pub fn wait_compute(&self, compute: &Stream) -> Result<()> {
+        refuse_capture("wait_compute", compute)?;
         self.fittings.attachment.stream(Some(compute.device()))?.follow(compute)
     }
 
     /// Makes `compute` wait, on the device, for every collective started so far. It blocks until
     /// their last stage is queued, and fails if one of them has failed.
+    ///
+    /// If the last of them fails later, `compute` stays behind it until its handle, or any other
+    /// call on this context, has given the error. Where none has within five seconds, the process
+    /// ends with the diagnosis. So to survive a lost rank, wait for the handle before the stream.
     pub fn wait_comm(&self, compute: &Stream) -> Result<()> {
-        self.queue.wait_launched()?;
+        refuse_capture("wait_comm", compute)?;
+        self.report(self.queue.wait_launched().and_then(|()| self.fittings.gate.close()))?;
         compute.follow(&self.fittings.attachment.stream(Some(compute.device()))?)
     }
 
     /// Blocks until `compute` has done all that it has queued.
     pub fn synchronize_compute(&self, compute: &Stream) -> Result<()> {
+        refuse_capture("synchronize_compute", compute)?;
         compute.synchronize()
     }
 }

@@ -1,7 +1,8 @@
 //! A context's working memory and streams on its GPU, and the course of a call on them.
 
 use super::{
-    Region, Span, Stream,
+    Gate, Region, Span, Stream,
+    counters::{Completion, Counters, HealthCheck},
     kernels::{Kernel, Kernels},
     memory::{Allocation, Pinned},
     nccl::{Communicator, Group, Math},
@@ -10,11 +11,11 @@ use super::{
 use crate::{
     collectives::{Board, Call, Fault, Task, retry},
     element::{DType, Reducer},
-    error::Result,
+    error::{Error, Result},
     topology::ROUND_BYTES,
     transport::{ActiveBoard, Peers, Traffic},
 };
-use std::{cell::Cell, task::Poll};
+use std::{cell::Cell, sync::Arc, task::Poll};
 
 /// Room for the halves of one run, or of one stretch of a longer buffer, as `f32`.
 pub(super) const WIDE_BYTES: usize = 16 << 20;
@@ -41,6 +42,7 @@ pub(crate) struct Gpu {
     pub(super) host_output: Pinned,
     pub(super) wide: Allocation,
     bucket: Allocation,
+    counters: Arc<Counters>,
     /// Whether this call has work on the device that needs the node's other ranks.
     pub(super) shared: Cell<bool>,
     pub(super) has_logged_mixture: bool,
@@ -58,6 +60,7 @@ impl Gpu {
             host_output: Pinned::new(device, ROUND_BYTES)?,
             wide: Allocation::new(device, WIDE_BYTES)?,
             bucket: Allocation::new(device, ROUND_BYTES)?,
+            counters: Counters::new(&comm)?,
             shared: Cell::new(false),
             has_logged_mixture: false,
             comm,
@@ -65,9 +68,9 @@ impl Gpu {
     }
 
     /// Makes the call's work wait, on the device, for what the buffers' streams have queued.
-    pub(crate) fn begin<'a>(&self, mut buffers: impl Iterator<Item = &'a Region>) -> Result<()> {
+    pub(crate) fn begin(&self, readiness: Vec<Event>) -> Result<()> {
         self.shared.set(false);
-        buffers.try_for_each(|buffer| self.comm.wait(&buffer.readiness()?))
+        readiness.iter().try_for_each(|event| self.comm.wait(event))
     }
 
     /// Queues all that the task needs of the device, and does its part on the network.
@@ -91,17 +94,41 @@ impl Gpu {
         }
     }
 
-    /// Waits for the device. No rank leaves before the others' devices are done with it, so one
-    /// that is gone by then is known to be lost.
-    pub(crate) async fn finish<P: Peers>(&self, board: &ActiveBoard<'_, P>) -> Result<(), Fault> {
-        self.wait(board, self.comm.mark()?).await?;
-        if self.shared.get() { super::node::barrier(board).await } else { Ok(()) }
+    /// Queues the end of a call whose result still depends on the node's other ranks.
+    pub(crate) fn queue_completion(&self) -> Result<Option<Completion>> {
+        self.shared.get().then(|| self.counters.queue_completion()).transpose()
     }
 
-    /// After a failure: stops NCCL's kernels, and keeps the buffers' next users behind what is left.
-    pub(crate) fn abandon<'a>(&mut self, buffers: impl Iterator<Item = &'a Region>) {
-        self.link = NodeLink::ThroughHost;
-        for buffer in buffers {
+    /// Waits for the device. No rank leaves before the others' devices are done with it, so one
+    /// that is gone by then is known to be lost.
+    ///
+    /// With a completion it makes no call to the driver. A [`Gate`] may be waiting for this to end,
+    /// and a `cudaFree` for the gate, with the driver's lock held.
+    pub(crate) async fn finish<P: Peers>(
+        &self,
+        board: &ActiveBoard<'_, P>,
+        completion: Option<&Completion>,
+    ) -> Result<(), Fault> {
+        let Some(completion) = completion else { return self.wait(board, self.comm.mark()?).await };
+        let mut health = HealthCheck::new(&self.comm);
+        self.wait_for(board, || health.poll().map(|()| completion.has_executed())).await?;
+        super::node::barrier(board).await
+    }
+
+    /// After a failure: has the gate stop NCCL's kernels, and keeps the buffers' next users behind
+    /// what is left.
+    pub(crate) fn abandon<'a>(
+        &mut self,
+        gate: &Arc<Gate>,
+        error: &Error,
+        buffers: impl Iterator<Item = &'a Region>,
+    ) {
+        match std::mem::replace(&mut self.link, NodeLink::ThroughHost) {
+            NodeLink::Nccl(communicator) => gate.fail(error, communicator),
+            NodeLink::Unsettled | NodeLink::ThroughHost => {}
+        }
+        // A wait for work from outside a capture would break it.
+        for buffer in buffers.filter(|buffer| !buffer.stream.is_capturing().unwrap_or(false)) {
             for stream in [&self.to_host, &self.from_host, &self.comm] {
                 let _ = buffer.stream.follow(stream);
             }
@@ -147,19 +174,31 @@ impl Gpu {
         board: &ActiveBoard<'_, P>,
         event: Event,
     ) -> Result<(), Fault> {
+        self.wait_for(board, || event.is_complete()).await
+    }
+
+    /// Waits for work on the device, and fails if NCCL has failed or been aborted meanwhile.
+    async fn wait_for<P: Peers>(
+        &self,
+        board: &ActiveBoard<'_, P>,
+        mut done: impl FnMut() -> Result<bool>,
+    ) -> Result<(), Fault> {
         self.until(board, || {
+            // NCCL's error comes before the end of a kernel that it stops, so it is read second.
+            let is_done = done()?;
             if let NodeLink::Nccl(communicator) = &self.link {
                 communicator.is_ready()?;
             }
-            event.is_complete()
+            Ok(is_done)
         })
-        .await
+        .await?;
+        if self.shared.get() { board.check_no_abort() } else { Ok(()) }
     }
 
     pub(super) async fn until<P: Peers>(
         &self,
         board: &ActiveBoard<'_, P>,
-        done: impl Fn() -> Result<bool>,
+        mut done: impl FnMut() -> Result<bool>,
     ) -> Result<(), Fault> {
         retry(|| match done()? {
             true => Poll::Ready(Ok(())),

@@ -1,8 +1,13 @@
 //! Launches the kernels of `kernels/kernels.cu`.
 
-use super::{Device, Span, Stream, driver::cuda};
+use super::{
+    Device, Span, Stream,
+    driver::{
+        bindings::{CUfunction, CUmodule},
+        cuda,
+    },
+};
 use crate::{element::DType, error::Result};
-use cudarc::driver::sys;
 use std::{
     ffi::{CString, c_void},
     ptr::null_mut,
@@ -33,9 +38,9 @@ pub(super) enum Kernel {
 
 pub(super) struct Kernels {
     device: Device,
-    module: sys::CUmodule,
+    module: CUmodule,
     /// By kernel, and the types that it reads and writes.
-    functions: Vec<((Kernel, DType, DType), sys::CUfunction)>,
+    functions: Vec<((Kernel, DType, DType), CUfunction)>,
 }
 
 // SAFETY: the driver's handles may be used from any thread.

@@ -60,7 +60,7 @@ impl Pinned {
         Ok(Self { device: device.clone(), start: start.cast(), bytes })
     }
 
-    fn at(&self, start: usize, len: usize) -> *mut u8 {
+    pub fn at(&self, start: usize, len: usize) -> *mut u8 {
         assert!(start + len <= self.bytes);
         self.start.wrapping_add(start)
     }

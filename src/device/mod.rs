@@ -3,7 +3,9 @@
 //! `docs/gpu.md` lists what this code assumes of each, with its source.
 #![allow(unsafe_code)]
 
+mod counters;
 mod driver;
+mod gate;
 mod gpu;
 #[cfg(feature = "cudarc-019")]
 mod interop;
@@ -19,10 +21,11 @@ mod staged;
 mod stream;
 
 pub use driver::Device;
+pub(crate) use gate::Gate;
 pub(crate) use gpu::{Gpu, LiveCall};
 pub(crate) use memory::Span;
 pub(crate) use shuttle::Shuttle;
 pub use slice::DeviceSlice;
 pub(crate) use slice::Region;
-pub(crate) use stream::Event;
 pub use stream::Stream;
+pub(crate) use stream::{CAPTURING, Event};

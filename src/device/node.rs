@@ -11,6 +11,7 @@ use crate::{
     transport::Peers,
 };
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
+use sha2::{Digest, Sha256};
 use std::collections::HashSet;
 
 const LEADER: LocalRank = LocalRank(0);
@@ -20,6 +21,9 @@ const LEADER: LocalRank = LocalRank(0);
 #[repr(C)]
 struct Card {
     bus_id: [u8; 32],
+    /// A hash of `NCCL_HOSTID`. NCCL takes ranks that differ in it for different machines, and so
+    /// lets them share a GPU.
+    host_id: [u8; 32],
     /// 0 without NCCL.
     nccl_version: i32,
 }
@@ -64,7 +68,9 @@ impl Gpu {
         let (board, me) = (call.board, call.layout.local_rank(call.me));
         let (nccl, device) = (Nccl::find(), self.comm.device());
         let nccl_version = nccl.map_or(Ok(0), Nccl::version)?;
-        let own = Card { bus_id: device.bus_id()?, nccl_version };
+        let host_id = std::env::var_os("NCCL_HOSTID").unwrap_or_default();
+        let host_id = Sha256::digest(host_id.as_encoded_bytes()).into();
+        let own = Card { bus_id: device.bus_id()?, host_id, nccl_version };
         let mut cards = vec![own; call.layout.ranks_on(call.layout.node_of(call.me)).len()];
         retry(|| board.post(Lane::All, bytes_of(&own))).await?;
         retry(|| {
@@ -98,7 +104,8 @@ impl Gpu {
 }
 
 fn obstacle(cards: &[Card]) -> Option<&'static str> {
-    if cards.iter().map(|card| card.bus_id).collect::<HashSet<_>>().len() < cards.len() {
+    let gpus: HashSet<_> = cards.iter().map(|card| (card.host_id, card.bus_id)).collect();
+    if gpus.len() < cards.len() {
         Some("ranks share a GPU, which NCCL refuses")
     } else if cards.iter().any(|card| card.nccl_version == 0) {
         Some("NCCL is missing (libnccl.so.2 is not on LD_LIBRARY_PATH)")

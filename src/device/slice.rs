@@ -32,16 +32,17 @@ pub(crate) struct Region {
 impl Region {
     /// Spares a call that runs later from waiting for compute that is queued meanwhile.
     pub(crate) fn mark(&self) {
-        *self.mark.lock().unwrap_or_else(PoisonError::into_inner) = Some(self.stream.mark());
+        *self.mark.lock().unwrap_or_else(PoisonError::into_inner) =
+            Some(self.stream.mark_outside_capture());
     }
 
     pub(crate) fn zero(&self) -> Result<()> {
         self.stream.zero(self.span)
     }
 
-    /// The event after which the data may be used.
+    /// The event after which the data may be used. A capture is refused as invalid input.
     pub(crate) fn readiness(&self) -> Result<Event> {
-        self.take_mark().unwrap_or_else(|| self.stream.mark())
+        self.take_mark().unwrap_or_else(|| self.stream.mark_outside_capture())
     }
 
     pub(crate) fn take_mark(&self) -> Option<Result<Event>> {

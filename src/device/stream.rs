@@ -2,11 +2,26 @@
 
 use super::{
     Device, Span,
-    driver::{check, cuda},
+    driver::{
+        bindings::{
+            CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags, CUstreamCaptureStatus,
+            CUstreamWaitValue_flags,
+        },
+        check, cuda, cuda_code,
+    },
 };
-use crate::error::Result;
-use cudarc::driver::sys::{self, CUevent_flags, CUresult, CUstream_flags};
-use std::{any::Any, ffi::c_void, fmt, ptr::null_mut, sync::Arc};
+use crate::error::{Error, Result};
+use std::{
+    any::Any,
+    ffi::c_void,
+    fmt,
+    ptr::null_mut,
+    sync::{Arc, atomic::AtomicU32},
+};
+
+/// A call needs the host's threads and the other ranks, which a replay of the graph would lack.
+pub(crate) const CAPTURING: &str = "a stream that is capturing a CUDA graph, which cannot hold \
+                                    a call: make the call before or after the capture";
 
 /// A queue of work on a GPU. Its clones are the same stream.
 #[derive(Clone)]
@@ -14,7 +29,7 @@ pub struct Stream(Arc<Queue>);
 
 struct Queue {
     device: Device,
-    handle: sys::CUstream,
+    handle: CUstream,
     /// Whatever keeps a foreign stream alive.
     owner: Option<Box<dyn Any + Send + Sync>>,
 }
@@ -39,7 +54,7 @@ impl Stream {
     }
 
     fn with_priority(device: &Device, priority: i32) -> Result<Self> {
-        let (mut handle, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        let (mut handle, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING.0);
         // SAFETY: the call fills one handle.
         unsafe { cuda!(device, cuStreamCreateWithPriority(&mut handle, flags, priority)) }?;
         Ok(Self(Arc::new(Queue { device: device.clone(), handle, owner: None })))
@@ -68,14 +83,44 @@ impl Stream {
         &self.0.device
     }
 
-    pub(crate) fn synchronize(&self) -> Result<()> {
+    /// Blocks until it has done all that it has queued.
+    ///
+    /// # Errors
+    /// If any of that has failed, or the driver fails.
+    pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is alive.
         unsafe { cuda!(self.device(), cuStreamSynchronize(self.0.handle)) }
     }
 
+    /// Fails if work on its device has failed. It does not wait for the stream.
+    pub(super) fn check_health(&self) -> Result<()> {
+        // SAFETY: the stream is alive.
+        let code =
+            self.device().while_current(|| unsafe { cuda_code!(cuStreamQuery(self.0.handle)) })?;
+        is_done("cuStreamQuery", code).map(drop)
+    }
+
+    /// Whether what is queued on it now would go into a CUDA graph, instead of running.
+    pub(crate) fn is_capturing(&self) -> Result<bool> {
+        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the stream is alive, and the call fills one value.
+        let query = || unsafe { cuda_code!(cuStreamIsCapturing(self.0.handle, &mut status)) };
+        match self.device().while_current(query)? {
+            // This is the default stream, and one that synchronizes with it is capturing.
+            CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => return Ok(true),
+            code => check("cuStreamIsCapturing", code)?,
+        }
+        Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
+    /// As [`mark`](Self::mark), on a caller's stream. A capture is refused as invalid input.
+    pub(crate) fn mark_outside_capture(&self) -> Result<Event> {
+        if self.is_capturing()? { Err(Error::invalid(CAPTURING)) } else { self.mark() }
+    }
+
     /// An event that completes once all that is queued so far has.
     pub(crate) fn mark(&self) -> Result<Event> {
-        let (mut handle, flags) = (null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        let (mut handle, flags) = (null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING.0);
         // SAFETY: the call fills one handle.
         unsafe { cuda!(self.device(), cuEventCreate(&mut handle, flags)) }?;
         let event = Event { device: self.device().clone(), handle };
@@ -92,6 +137,29 @@ impl Stream {
 
     pub(crate) fn follow(&self, other: &Self) -> Result<()> {
         self.wait(&other.mark()?)
+    }
+
+    /// Queues a store to a counter, which follows the writes of all that is queued before it.
+    ///
+    /// # Safety
+    /// The counter must be in pinned memory that outlives the store.
+    pub(super) unsafe fn write_value(&self, counter: &AtomicU32, value: u32) -> Result<()> {
+        let address = counter.as_ptr() as u64;
+        // SAFETY: the caller's promise. A device reaches pinned memory by the host's address.
+        unsafe { cuda!(self.device(), cuStreamWriteValue32_v2(self.0.handle, address, value, 0)) }
+    }
+
+    /// Makes what is queued from now on wait until a counter has reached `value`. It may wrap.
+    ///
+    /// # Safety
+    /// The counter must be in pinned memory that outlives the wait.
+    pub(super) unsafe fn wait_value(&self, counter: &AtomicU32, value: u32) -> Result<()> {
+        let address = counter.as_ptr() as u64;
+        let flags = CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ.0;
+        // SAFETY: as above.
+        unsafe {
+            cuda!(self.device(), cuStreamWaitValue32_v2(self.0.handle, address, value, flags))
+        }
     }
 
     pub(super) fn copy(&self, to: Span, from: Span) -> Result<()> {
@@ -156,7 +224,7 @@ impl fmt::Debug for Stream {
 /// A point in a stream.
 pub(crate) struct Event {
     device: Device,
-    handle: sys::CUevent,
+    handle: CUevent,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -165,10 +233,16 @@ unsafe impl Send for Event {}
 impl Event {
     pub(crate) fn is_complete(&self) -> Result<bool> {
         // SAFETY: the event is alive.
-        self.device.while_current(|| match unsafe { sys::cuEventQuery(self.handle) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            result => check("cuEventQuery", result).map(|()| true),
-        })
+        let code =
+            self.device.while_current(|| unsafe { cuda_code!(cuEventQuery(self.handle)) })?;
+        is_done("cuEventQuery", code)
+    }
+}
+
+fn is_done(query: &str, code: CUresult) -> Result<bool> {
+    match code {
+        CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+        code => check(query, code).map(|()| true),
     }
 }
 

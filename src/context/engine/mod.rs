@@ -11,9 +11,9 @@ use super::{
 use crate::{
     collectives::{Call, Collective, Fault, Signature, Task, Workspace},
     control::{ContextId, Membership, Seat},
-    device::{Device, Gpu, LiveCall, Region},
+    device::{CAPTURING, Device, Gate, Gpu, LiveCall, Region},
     element::{Reducer, Wire},
-    error::{Error, Result},
+    error::{Error, ErrorKind, Result},
     topology::{Layout, MAX_NODE_RANKS, Rank, Sizes},
     transport::{SharedBoard, Traffic, Waiter},
 };
@@ -24,12 +24,13 @@ use std::{pin::pin, sync::Arc};
 pub(super) struct Fittings {
     pub attachment: Arc<Attachment>,
     pub tally: Arc<Tally>,
+    pub gate: Arc<Gate>,
     pub wire: Wire,
 }
 
 impl Fittings {
     pub fn new(attachment: Attachment, wire: Wire) -> Self {
-        Self { attachment: Arc::new(attachment), tally: Arc::default(), wire }
+        Self { attachment: Arc::new(attachment), tally: Arc::default(), gate: Arc::default(), wire }
     }
 }
 
@@ -103,6 +104,12 @@ impl Engine {
         Ok(engine)
     }
 
+    /// The error that every further call will give.
+    #[inline]
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
+    }
+
     /// Does a task on the host or on a device, wherever its buffers are.
     fn perform(
         &mut self,
@@ -132,13 +139,17 @@ impl Engine {
         buffers: impl Iterator<Item = &'a Region> + Clone,
         work: impl AsyncFnOnce(&mut Gpu, &mut LiveCall<Arc<Membership>>) -> Result<(), Fault>,
     ) -> Result<()> {
-        let (Fittings { attachment, tally, .. }, job) =
-            (self.fittings.clone(), self.traffic.peers.job.clone());
+        let Fittings { attachment, tally, gate, .. } = self.fittings.clone();
+        let job = self.traffic.peers.job.clone();
         let stream = attachment.stream(buffers.clone().next().map(|first| first.stream.device()));
         if let Some(reason) =
             stream.as_ref().ok().and_then(|own| stray(buffers.clone(), own.device()))
         {
             return self.refuse(signature, &reason);
+        }
+        let readiness: Result<Vec<_>> = buffers.clone().map(Region::readiness).collect();
+        if readiness.as_ref().is_err_and(|error| error.kind() == ErrorKind::InvalidInput) {
+            return self.refuse(signature, CAPTURING);
         }
         let mut kept = self.gpu.take();
         let outcome = job.log(|| {
@@ -147,14 +158,21 @@ impl Engine {
                     Some(gpu) => gpu,
                     none => none.insert(Gpu::new(stream?)?),
                 };
-                gpu.begin(buffers.clone())?;
+                gpu.begin(readiness?)?;
                 work(gpu, call).await?;
-                tally.launched();
-                gpu.finish(call.board).await
+                let completion = gpu.queue_completion()?;
+                if tally.is_running() {
+                    gate.expect(completion.clone());
+                    tally.launched();
+                }
+                gpu.finish(call.board, completion.as_ref()).await?;
+                gate.confirm();
+                Ok(())
             })
         });
-        if let Some(gpu) = kept.as_mut().filter(|_| outcome.is_err()) {
-            gpu.abandon(buffers);
+        if let (Some(gpu), Err(error)) = (&mut kept, &outcome) {
+            self.board.announce_abort();
+            gpu.abandon(&gate, error, buffers);
         }
         self.gpu = kept;
         outcome

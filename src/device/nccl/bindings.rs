@@ -123,6 +123,10 @@ pub struct Library {
         unsafe extern "C" fn(comm: ncclComm_t, asyncError: *mut ncclResult_t) -> ncclResult_t,
         ::libloading::Error,
     >,
+    pub ncclCommCount: Result<
+        unsafe extern "C" fn(comm: ncclComm_t, count: *mut ::std::os::raw::c_int) -> ncclResult_t,
+        ::libloading::Error,
+    >,
     pub ncclReduce: Result<
         unsafe extern "C" fn(
             sendbuff: *const ::std::os::raw::c_void,
@@ -231,6 +235,7 @@ impl Library {
         let ncclGetLastError = unsafe { __library.get(b"ncclGetLastError\0") }.map(|sym| *sym);
         let ncclCommGetAsyncError =
             unsafe { __library.get(b"ncclCommGetAsyncError\0") }.map(|sym| *sym);
+        let ncclCommCount = unsafe { __library.get(b"ncclCommCount\0") }.map(|sym| *sym);
         let ncclReduce = unsafe { __library.get(b"ncclReduce\0") }.map(|sym| *sym);
         let ncclBroadcast = unsafe { __library.get(b"ncclBroadcast\0") }.map(|sym| *sym);
         let ncclAllReduce = unsafe { __library.get(b"ncclAllReduce\0") }.map(|sym| *sym);
@@ -249,6 +254,7 @@ impl Library {
             ncclGetErrorString,
             ncclGetLastError,
             ncclCommGetAsyncError,
+            ncclCommCount,
             ncclReduce,
             ncclBroadcast,
             ncclAllReduce,
@@ -300,6 +306,15 @@ impl Library {
             (self.ncclCommGetAsyncError.as_ref().expect("Expected function, got error."))(
                 comm, asyncError,
             )
+        }
+    }
+    pub unsafe fn ncclCommCount(
+        &self,
+        comm: ncclComm_t,
+        count: *mut ::std::os::raw::c_int,
+    ) -> ncclResult_t {
+        unsafe {
+            (self.ncclCommCount.as_ref().expect("Expected function, got error."))(comm, count)
         }
     }
     pub unsafe fn ncclReduce(

@@ -6,13 +6,18 @@ use super::{
     library::nccl,
 };
 use crate::{device::Stream, error::Result, topology::LocalRank};
-use std::ptr::{null, null_mut};
+use std::{
+    cell::Cell,
+    ptr::{null, null_mut},
+};
 
 pub(in crate::device) struct Communicator {
     pub(super) nccl: &'static Nccl,
     pub(super) stream: Stream,
     /// NCCL's own thread may write it while the communicator is being made, so it must not move.
     handle: *mut ncclComm_t,
+    /// Whether NCCL may still keep the job that made it, or that made its last launch.
+    has_job: Cell<bool>,
 }
 
 // SAFETY: any thread may use a communicator, if only one does at a time.
@@ -52,7 +57,7 @@ impl Communicator {
         ranks: usize,
     ) -> Result<Self> {
         let handle = Box::into_raw(Box::new(null_mut()));
-        let communicator = Self { nccl, stream: stream.clone(), handle };
+        let communicator = Self { nccl, stream: stream.clone(), handle, has_job: Cell::new(true) };
         let (id, config) = (ncclUniqueId { internal: bytemuck::cast(id) }, &mut non_blocking());
         // SAFETY: the handle outlives the communicator, and the configuration is copied.
         stream.device().while_current(|| unsafe {
@@ -71,11 +76,19 @@ impl Communicator {
         let mut state = ncclResult_t::ncclSuccess;
         // SAFETY: the communicator is alive, and the call fills one code.
         unsafe { nccl!(self.nccl, ncclCommGetAsyncError(self.handle(), &mut state)) }?;
-        self.nccl.check("an NCCL operation", state)
+        let is_ready = self.nccl.check("an NCCL operation", state)?;
+        if is_ready && self.has_job.take() {
+            // Before 2.27, the job lies in this thread's local storage, and the communicator points
+            // to it until the next call that needs it ready. This thread may have ended by then.
+            // SAFETY: the communicator is alive, and the call fills one integer.
+            unsafe { nccl!(self.nccl, ncclCommCount(self.handle(), &mut 0)) }?;
+        }
+        Ok(is_ready)
     }
 
     /// Launches operations together. Nothing else may go on the stream until it is ready again.
     pub fn launch(&self, operations: impl FnOnce(&Group) -> Result<()>) -> Result<()> {
+        self.has_job.set(true);
         self.stream.device().while_current(|| {
             // SAFETY: it takes no arguments.
             unsafe { nccl!(self.nccl, ncclGroupStart()) }?;

@@ -1,13 +1,20 @@
-//! Tells a node's ranks whether all of them have brought device memory to a call.
+//! Tells a node's ranks whether all of them have brought device memory to a call, and whether one
+//! has given up its work on the device.
 //!
 //! Only a rank that has looks at the others' votes, so a host call pays one store to its own line.
 
 use super::{ActiveBoard, SharedBoard};
 use crate::{
-    collectives::Step,
+    collectives::{Fault, Step, Trouble},
     transport::traffic::{Peers, Stall},
 };
-use std::{sync::atomic::Ordering::Relaxed, task::Poll};
+use std::{
+    sync::atomic::Ordering::{Relaxed, SeqCst},
+    task::Poll,
+};
+
+/// Set in the last vote of a rank that is about to abort NCCL.
+const ABORTING: u64 = 1 << 63;
 
 impl SharedBoard {
     /// No rank can finish a call without the others, so a vote stands until all have seen it.
@@ -15,6 +22,14 @@ impl SharedBoard {
     pub(crate) fn vote(&self, call: u64, on_device: bool) {
         if let Some((segment, _)) = self.attached.get() {
             segment.vote(self.me).store(call << 1 | u64::from(on_device), Relaxed);
+        }
+    }
+
+    /// An aborted kernel stops waiting for data, and may pass on whatever its buffers hold. So this
+    /// comes first, and the others [look for it](ActiveBoard::check_no_abort).
+    pub(crate) fn announce_abort(&self) {
+        if let Some((segment, _)) = self.attached.get() {
+            segment.vote(self.me).fetch_or(ABORTING, SeqCst);
         }
     }
 }
@@ -30,7 +45,7 @@ impl<P: Peers> ActiveBoard<'_, P> {
         let Some((segment, _)) = self.board.attached.get() else { return Poll::Ready(Ok(true)) };
         let call = self.traffic.call.get().number;
         for rank in self.board.others() {
-            match segment.vote(rank).load(Relaxed) {
+            match segment.vote(rank).load(Relaxed) & !ABORTING {
                 vote if vote >> 1 < call => {
                     self.traffic.unheralded.set(true);
                     return self.traffic.stall(Stall::On(self.board.ranks[rank.0]));
@@ -40,6 +55,15 @@ impl<P: Peers> ActiveBoard<'_, P> {
             }
         }
         Poll::Ready(Ok(true))
+    }
+
+    /// Fails if what the node's devices have done together so far cannot be trusted.
+    pub(crate) fn check_no_abort(&self) -> Result<(), Fault> {
+        let Some((segment, _)) = self.board.attached.get() else { return Ok(()) };
+        match self.board.others().find(|&rank| segment.vote(rank).load(SeqCst) & ABORTING != 0) {
+            Some(rank) => Err(Trouble::Closed(self.board.ranks[rank.0]).into()),
+            None => Ok(()),
+        }
     }
 
     /// Waits for a device. If its work is `shared` with the node, any rank that leaves is lost.

@@ -1,22 +1,52 @@
 //! Opens a GPU, and makes calls to its driver.
 
-use crate::error::{Error, ErrorKind, Result};
-use cudarc::driver::{
-    DriverError,
-    sys::{self, CUresult},
-};
-use std::{ffi::CStr, fmt, ptr::null_mut, sync::Arc};
+#[allow(clippy::all, clippy::undocumented_unsafe_blocks, dead_code, nonstandard_style)]
+pub(super) mod bindings;
 
+use crate::error::{Error, ErrorKind, Result};
+use bindings::{CUcontext, CUdevice, CUresult, CUstreamCaptureMode, Library};
+use std::{
+    ffi::CStr,
+    fmt,
+    ptr::{null, null_mut},
+    sync::{Arc, LazyLock},
+};
+
+/// The driver installs this name. `libcuda.so` may be a toolkit's stub, which can only fail.
+const NAME: &str = "libcuda.so.1";
 /// The PTX is of ISA 8.0.
 const OLDEST_DRIVER: i32 = 12_000;
+
+/// The search is made once in a process, and the driver then stays loaded.
+pub(super) fn library() -> Result<&'static Library> {
+    // SAFETY: a library of that name is the driver, whose functions have the header's types.
+    static DRIVER: LazyLock<Option<Library>> = LazyLock::new(|| unsafe { Library::new(NAME) }.ok());
+    DRIVER.as_ref().ok_or_else(|| {
+        failure(format!(
+            "there is no CUDA driver: {NAME} cannot be loaded; install NVIDIA's driver, or start \
+             the container with its GPUs"
+        ))
+    })
+}
+
+/// Calls the driver, and gives its code unchecked. It fails if the driver lacks the function.
+macro_rules! cuda_code {
+    ($function:ident($($argument:expr),*)) => {
+        $crate::device::driver::library().and_then(|driver| match &driver.$function {
+            Ok(function) => Ok(function($($argument),*)),
+            Err(cause) => Err($crate::device::driver::failure(format!(
+                "the CUDA driver is incomplete: {cause}"
+            ))),
+        })
+    };
+}
+pub(super) use cuda_code;
 
 /// Calls the driver with `$device` current, or with no device. An error names the function.
 macro_rules! cuda {
     ($function:ident($($argument:expr),*)) => {
-        $crate::device::driver::check(
-            stringify!($function),
-            cudarc::driver::sys::$function($($argument),*),
-        )
+        $crate::device::driver::cuda_code!($function($($argument),*))
+            .and_then(|code| $crate::device::driver::check(stringify!($function), code))
     };
     ($device:expr, $($call:tt)*) => {
         $device.while_current(|| cuda!($($call)*))
@@ -38,8 +68,12 @@ pub(super) fn check(function: &str, result: CUresult) -> Result<()> {
         CUresult::CUDA_ERROR_STUB_LIBRARY => ": libcuda is the toolkit's stub, not the driver's",
         _ => "",
     };
-    let error = DriverError(result);
-    let name = error.error_name().unwrap_or(c"an unknown error").to_string_lossy();
+    let mut name = null();
+    // SAFETY: the call gives a static C string, or leaves null if it does not know the code.
+    let name = unsafe {
+        cuda_code!(cuGetErrorName(result, &mut name))?;
+        if name.is_null() { c"an unknown error" } else { CStr::from_ptr(name) }.to_string_lossy()
+    };
     Err(failure(format!("{function} failed with {name}{advice}")))
 }
 
@@ -49,8 +83,8 @@ pub struct Device(Arc<Context>);
 
 struct Context {
     ordinal: usize,
-    device: sys::CUdevice,
-    handle: sys::CUcontext,
+    device: CUdevice,
+    handle: CUcontext,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -65,15 +99,8 @@ impl Device {
     /// If there is no driver, it is too old, or it sees no GPU.
     pub fn count() -> Result<usize> {
         let (mut version, mut count) = (0, 0);
-        // SAFETY: the library is known to load before any call, and each call fills one integer.
+        // SAFETY: each call fills at most one integer.
         unsafe {
-            if !sys::is_culib_present() {
-                return Err(failure(
-                    "there is no CUDA driver: libcuda.so.1 cannot be loaded; install NVIDIA's \
-                     driver, or start the container with its GPUs"
-                        .into(),
-                ));
-            }
             cuda!(cuInit(0))?;
             cuda!(cuDriverGetVersion(&mut version))?;
             cuda!(cuDeviceGetCount(&mut count))?;
@@ -137,12 +164,22 @@ impl Device {
         Ok(text)
     }
 
-    /// Leaves the thread with the device that it had, which may be the caller's choice.
+    /// Leaves the thread with the device and the capture mode that it had, which may be the
+    /// caller's choice. In any mode but the relaxed one, a query or an allocation of ours would
+    /// break a graph that some other thread is capturing.
     pub(super) fn while_current<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         // SAFETY: the context is retained.
         unsafe { cuda!(cuCtxPushCurrent_v2(self.0.handle)) }?;
-        let outcome = work();
-        // SAFETY: this pops what was pushed above. It can fail only if the driver is unloading.
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the call swaps one value.
+        let mut swap_mode = || unsafe { cuda!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
+        let outcome = swap_mode().and_then(|()| {
+            let outcome = work();
+            let _ = swap_mode();
+            outcome
+        });
+        // SAFETY: this pops what was pushed above. As with the swap back, it can fail only if the
+        // driver is unloading.
         let _ = unsafe { cuda!(cuCtxPopCurrent_v2(&mut null_mut())) };
         outcome
     }
