@@ -1,11 +1,10 @@
-//! Drivers that are missing, old or failing, and ranks that die with work on the device.
+//! Drivers that are missing, old or failing, and calls that are wrong.
 
-use super::{Computed, Machine, needs_stand_in, stand_in};
+use super::{Computed, Machine, mock, needs_mock};
 use crate::{
     harness::{Job, all_fail_with, given},
     table::Memory,
 };
-use rustix::process::Signal;
 use std::collections::BTreeMap;
 use tierce::{
     Device, DeviceSlice, HeterParallelContext, Options, ReduceOp::*, Result, Stream, f16,
@@ -32,14 +31,14 @@ fn every_route(ctx: HeterParallelContext) -> Result<()> {
 fn a_failure_at_any_call_is_an_error_on_every_rank_and_leaks_nothing() {
     let job = Job::of(|ctx| {
         let outcome = every_route(ctx);
-        assert_eq!(stand_in::<u8, i64>("stand_in_live", 0), Some(0));
+        assert_eq!(mock::<u8, i64>("mock_live", 0), Some(0));
         outcome
     });
-    if needs_stand_in() {
+    if needs_mock() {
         return;
     }
     for job in [job.on(&[2]), job.on(&[2, 1])] {
-        let record = Machine::new().runs(&job.with("STAND_IN_RECORD", 1)).succeeds().remove(0);
+        let record = Machine::new().runs(&job.with("MOCK_GPU_RECORD", 1)).succeeds().remove(0);
         let lines = record.lines().filter_map(|line| line.strip_prefix("record ")?.split_once(':'));
         let counts: BTreeMap<_, usize> =
             lines.map(|(name, n)| (name, n.parse().unwrap())).collect();
@@ -48,6 +47,10 @@ fn a_failure_at_any_call_is_an_error_on_every_rank_and_leaks_nothing() {
             let tried = match name {
                 // Polling repeats these, so only their first calls are sure to happen.
                 "cuCtxPushCurrent_v2" | "ncclCommGetAsyncError" | "operation" => 3,
+                // Every second one only puts the caller's mode back.
+                "cuThreadExchangeStreamCaptureMode" => 1,
+                // These come only in a long wait, and only if the call has not ended yet.
+                "cuStreamQuery" | "cuStreamWaitValue32_v2" => 0,
                 // The others come while the context is dropped, when nobody could be told.
                 "cuStreamSynchronize" => 1,
                 _ if name.starts_with("cu") || name.starts_with("nccl") => count,
@@ -58,7 +61,7 @@ fn a_failure_at_any_call_is_an_error_on_every_rank_and_leaks_nothing() {
         assert!(calls.len() > 100);
         for batch in calls.chunks(6) {
             let start = |(name, number): &(&str, usize)| {
-                let failing = job.again().with_on(0, "STAND_IN_FAIL", format!("{name}:{number}"));
+                let failing = job.again().with_on(0, "MOCK_GPU_FAIL", format!("{name}:{number}"));
                 let machine = Machine::new();
                 (machine.runs(&failing).start(), machine, name.to_string(), failing)
             };
@@ -86,10 +89,10 @@ fn asking_for_a_gpu_that_cannot_be_had_says_why() {
     };
     fails("DEVICE", 99, "there is no GPU 99: expected a number from 0 to");
     fails("LEN", 1 << 50, "there is no free memory");
-    if !needs_stand_in() {
-        fails("STAND_IN_GPUS", 0, "no GPU is visible");
-        fails("STAND_IN_DRIVER", 11_080, "the driver supports CUDA 11.8: upgrade");
-        fails("STAND_IN_NCCL", 21_405, "NCCL is version 2.14: put 2.18 or later");
+    if !needs_mock() {
+        fails("MOCK_GPU_COUNT", 0, "no GPU is visible");
+        fails("MOCK_GPU_DRIVER", 11_080, "the driver supports CUDA 11.8: upgrade");
+        fails("MOCK_GPU_NCCL", 21_405, "NCCL is version 2.14: put 2.18 or later");
     }
 }
 
@@ -104,7 +107,7 @@ fn buffers_in_the_wrong_place_are_refused() {
         assert!(stray.contains("a buffer on GPU 7: expected the context's GPU"), "{stray}");
         ctx.all_reduce(&mut own, Sum)
     });
-    if !needs_stand_in() {
+    if !needs_mock() {
         Machine::new().runs(&job).succeeds();
     }
 }
@@ -122,20 +125,43 @@ fn ranks_that_differ_are_told_before_nccl_launches() {
 }
 
 #[test]
-fn a_rank_that_dies_inside_nccl_is_named() {
+fn the_driver_is_looked_for_once_and_never_under_the_name_of_the_toolkits_stub() {
+    let job = Job::of_process(|| (0..3).try_for_each(|_| Device::open(0).map(drop)));
+    let machine = Machine::new();
+    let log = machine.runs(&job.on(&[1])).with("LD_DEBUG", "libs").succeeds().remove(0);
+    let sought =
+        log.lines().filter_map(|line| line.split_once("find library=")?.1.split(' ').next());
+    let drivers: Vec<_> = sought.filter(|name| name.contains("cuda.")).collect();
+    assert_eq!(drivers, ["libcuda.so.1"]);
+}
+
+#[test]
+fn a_failed_send_recv_leaves_no_event_on_its_buffers() {
     let job = Job::of(|ctx| {
-        let memory = Computed::on(&ctx)?;
-        stand_in::<_, ()>("stand_in_hold", ctx.rank() == 2);
-        let pending = ctx.start_all_reduce(memory.hold(vec![0f32; 100_000])?, Sum);
-        ctx.wait_comm(&memory.0)?;
-        println!("launched");
-        Ok(pending.wait().map(drop)?)
+        let stream = Stream::new(&ctx.device()?)?;
+        let [input, output] = [(); 2].map(|()| DeviceSlice::<u8>::zeros(&stream, 1).unwrap());
+        let before = mock::<u8, i64>("mock_live", 0);
+        let other = 1 - ctx.rank();
+        let failed = ctx.start_send_recv(input, other, output, other).wait().unwrap_err();
+        assert_eq!(mock::<u8, i64>("mock_live", 0), before);
+        Err(failed.error)
     });
-    if !needs_stand_in() {
-        let machine = Machine::new();
-        let mut ranks = machine.runs(&job.on(&[3])).start();
-        ranks.iter().for_each(|rank| rank.await_text("launched"));
-        ranks.remove(2).signal(Signal::KILL);
-        all_fail_with(ranks, &["RankLost [2]"]);
+    if !needs_mock() {
+        // The send fails at once, so the receive never comes to look at its buffer.
+        let job = job.on(&[2]).with_on(0, "MOCK_GPU_FAIL", "cuEventCreate:1");
+        Machine::new().runs(&job).fails_with(&["cuEventCreate failed"]);
+    }
+}
+
+#[test]
+fn a_device_that_fails_under_a_kernel_of_nccls_is_reported() {
+    let job = Job::of(|ctx| {
+        let mut data = Computed::on(&ctx)?.hold(vec![0f32; 100_000])?;
+        mock::<_, ()>("mock_hold", ctx.rank() == 0);
+        ctx.all_reduce(&mut data, Sum)
+    });
+    if !needs_mock() {
+        let job = job.on(&[2]).with_on(0, "MOCK_GPU_FAIL", "cuStreamQuery:1");
+        Machine::new().runs(&job).fails_with(&["cuStreamQuery failed"]);
     }
 }

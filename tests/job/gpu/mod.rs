@@ -1,72 +1,45 @@
-//! The real device code, against the stand-ins or, with `TEST_ON_GPU=1`, the real libraries.
+//! The real device code, against the mock. With `TEST_ON_GPU` set to the number of GPUs, it runs
+//! against the real libraries.
 #![allow(unsafe_code)]
 
+mod captures;
+mod compute;
 mod failures;
+mod lost_ranks;
 mod results;
 mod streams;
 
-use crate::{
-    harness::{Job, given, skip},
-    reference::Sample,
-    table::Memory,
-};
+pub use compute::Computed;
+
+use crate::harness::{Job, given, skip};
 use cudarc::driver::sys;
-use std::{
-    hash::{DefaultHasher, Hash, Hasher},
-    path::{Path, PathBuf},
-    process::Command,
-    ptr::null_mut,
-    sync::LazyLock,
-};
+use std::{process::Command, sync::LazyLock};
 use tempfile::TempDir;
-use tierce::{DeviceSlice, HeterParallelContext, Result, Stream};
+
+/// No test puts more ranks on a node, or in a job.
+const MAX_NODE_RANKS: usize = 4;
+const MAX_RANKS: usize = 8;
 
 fn on_real_gpu() -> bool {
     !given("TEST_ON_GPU").is_empty()
 }
 
 /// Says so if the test cannot run.
-fn needs_stand_in() -> bool {
+fn needs_mock() -> bool {
     if on_real_gpu() {
-        skip("only the stand-ins can show this");
+        skip("only the mock can show this");
     }
     on_real_gpu()
 }
 
-/// Compiled once for each version of its sources.
-static STAND_IN: LazyLock<PathBuf> = LazyLock::new(|| {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let (folder, kernels) = (root.join("tests/job/gpu/stand_in"), root.join("kernels"));
-    let mut files: Vec<_> = folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
-    files.sort();
-    let (flags, mut hash) = (given("STAND_IN_FLAGS"), DefaultHasher::new());
-    flags.hash(&mut hash);
-    files
-        .iter()
-        .chain([&kernels.join("kernels.cu")])
-        .for_each(|file| std::fs::read(file).unwrap().hash(&mut hash));
-    let library =
-        Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("stand-in-{:x}.so", hash.finish()));
-    if !library.exists() {
-        let partial = library.with_extension(std::process::id().to_string());
-        let mut compile = Command::new("c++");
-        compile.args("-std=c++17 -O2 -fwrapv -fno-strict-aliasing -ffp-contract=off -shared -fPIC -z nodelete".split(' '));
-        compile
-            .args(flags.split_whitespace())
-            .arg("-I")
-            .arg(&folder)
-            .arg("-I")
-            .arg(&kernels)
-            .arg("-o")
-            .arg(&partial);
-        compile.args(files.iter().filter(|file| file.extension().unwrap() == "cpp"));
-        assert!(compile.status().expect("the GPU tests need a C++ compiler").success());
-        std::fs::rename(partial, &library).unwrap();
-    }
-    library
+static MOCK_LIBRARY: LazyLock<String> = LazyLock::new(|| {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/mock-gpu");
+    let output = Command::new(script).args(["printenv", "MOCK_GPU_LIBRARY"]).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap().trim_end().into()
 });
 
-/// The libraries that a job's ranks find.
+/// The libraries that a job's ranks find. The mock's work is lazy, unless a job says otherwise.
 pub struct Machine(TempDir);
 
 impl Machine {
@@ -81,70 +54,58 @@ impl Machine {
             if missing.iter().any(|missing| name.starts_with(missing)) {
                 std::fs::write(folder.path().join(name), "").unwrap();
             } else if !on_real_gpu() {
-                std::os::unix::fs::symlink(&*STAND_IN, folder.path().join(name)).unwrap();
+                std::os::unix::fs::symlink(&*MOCK_LIBRARY, folder.path().join(name)).unwrap();
             }
         }
         Self(folder)
     }
 
-    pub fn variables(&self) -> [(&str, String); 2] {
+    pub fn variables(&self) -> [(&str, String); 4] {
         let folder = self.0.path().display().to_string();
         let path = [folder.clone(), given("LD_LIBRARY_PATH")].join(":");
-        [("LD_LIBRARY_PATH", path.trim_end_matches(':').into()), ("STAND_IN_FOLDER", folder)]
+        [
+            ("LD_LIBRARY_PATH", path.trim_end_matches(':').into()),
+            ("LD_PRELOAD", String::new()),
+            ("MOCK_GPU_FOLDER", folder),
+            ("MOCK_GPU_LAZY", "1".into()),
+        ]
     }
 
     pub fn runs(&self, job: &Job) -> Job {
-        self.variables().into_iter().fold(job.clone(), |job, (name, value)| job.with(name, value))
+        let job = self
+            .variables()
+            .into_iter()
+            .fold(job.clone(), |job, (name, value)| job.with(name, value));
+        let has_few_gpus =
+            given("TEST_ON_GPU").parse().is_ok_and(|gpus: usize| gpus < MAX_NODE_RANKS);
+        if has_few_gpus { with_host_ids(&job) } else { job }
     }
 }
 
-/// Calls one of the stand-in's own functions. On a real GPU there are none.
-fn stand_in<A, R>(name: &str, argument: A) -> Option<R> {
+/// Lets ranks share a GPU under NCCL, which then takes each for a machine of its own.
+fn with_host_ids(job: &Job) -> Job {
+    let job = job.with("NCCL_SOCKET_IFNAME", "lo");
+    (0..MAX_RANKS).fold(job, |job, rank| job.with_on(rank, "NCCL_HOSTID", format!("rank{rank}")))
+}
+
+/// The values of `MOCK_GPU_LAZY` to run with: work that waits to be asked for, and work that does not.
+fn each_way() -> &'static [u8] {
+    if on_real_gpu() { &[0] } else { &[1, 0] }
+}
+
+/// The job must succeed each way, and no rank may fall back on staging through the host.
+#[track_caller]
+pub fn succeeds_each_way(job: &Job) {
+    for lazy in each_way() {
+        let printed = Machine::new().runs(&job.again()).with("MOCK_GPU_LAZY", lazy).succeeds();
+        assert!(!printed.concat().contains("staging through the host"), "{printed:?}");
+    }
+}
+
+/// Calls one of the mock's own functions. On a real GPU there are none.
+fn mock<A, R>(name: &str, argument: A) -> Option<R> {
     // SAFETY: both of them take at most one integer, and callers name their result's type.
     unsafe {
         sys::culib().get::<extern "C" fn(A) -> R>(name).ok().map(|function| function(argument))
-    }
-}
-
-/// Device memory whose contents are still on their way, as after a kernel of the trainer's.
-pub struct Computed(pub Stream);
-
-impl Computed {
-    pub fn on(ctx: &HeterParallelContext) -> Result<Self> {
-        Stream::new(&ctx.device()?).map(Self)
-    }
-
-    /// Queues a copy, and does not wait for it.
-    fn copy<T: Sample>(&self, to: u64, from: u64, len: usize) {
-        let (mut device, mut context) = (0, null_mut());
-        // SAFETY: callers give live memory of that length. A stream's device has its context.
-        unsafe {
-            sys::cuDeviceGet(&mut device, self.0.device().ordinal() as i32).result().unwrap();
-            sys::cuDevicePrimaryCtxRetain(&mut context, device).result().unwrap();
-            sys::cuCtxPushCurrent_v2(context).result().unwrap();
-            sys::cuMemcpyDtoDAsync_v2(to, from, len * size_of::<T>(), self.0.as_raw().cast())
-                .result()
-                .unwrap();
-            sys::cuCtxPopCurrent_v2(&mut context).result().unwrap();
-            sys::cuDevicePrimaryCtxRelease_v2(device).result().unwrap();
-        }
-    }
-}
-
-impl Memory for Computed {
-    type Of<T: Sample> = DeviceSlice<T>;
-
-    fn hold<T: Sample>(&self, values: Vec<T>) -> Result<DeviceSlice<T>> {
-        let source = DeviceSlice::from_host(&self.0, &values)?;
-        let target = DeviceSlice::<T>::zeros(&self.0, values.len())?;
-        self.copy::<T>(target.address(), source.address(), values.len());
-        // SAFETY: the owner holds the target, and nothing else uses that.
-        Ok(unsafe {
-            DeviceSlice::from_raw_parts(&self.0, target.address(), values.len(), (source, target))
-        })
-    }
-
-    fn read<T: Sample>(&self, buffer: &DeviceSlice<T>) -> Result<Vec<T>> {
-        buffer.to_vec()
     }
 }

@@ -1,6 +1,6 @@
 //! What the collectives compute on device memory, and by which route.
 
-use super::{Computed, Machine, needs_stand_in, on_real_gpu};
+use super::{Computed, Machine, needs_mock, on_real_gpu, succeeds_each_way, with_host_ids};
 use crate::{
     harness::{Job, given},
     reference::Sample,
@@ -27,8 +27,7 @@ fn warnings(printed: &[String], words: &str) -> usize {
 fn every_collective_type_and_operation_is_right_on_gpu_nodes() {
     let job = table_job(&[0, 8, 40_008]);
     for ranks in [&[1][..], &[3], &[1, 1], &[2, 2], &[3, 1, 2]] {
-        let printed = Machine::new().runs(&job.on(ranks)).succeeds();
-        assert!(on_real_gpu() || warnings(&printed, "") == 0, "{printed:?}");
+        succeeds_each_way(&job.on(ranks));
     }
 }
 
@@ -38,7 +37,7 @@ fn messages_go_between_devices_and_hosts() {
         2 => crate::messages::check_ring(&ctx, &Host),
         _ => crate::messages::check_ring(&ctx, &Computed::on(&ctx)?),
     });
-    Machine::new().runs(&job).succeeds();
+    succeeds_each_way(&job);
 }
 
 #[test]
@@ -53,13 +52,13 @@ fn gradient_buckets_take_device_buffers() {
         assert!(buckets.finish()?[0].unwrap().to_vec()? == [3.0; 50_000]);
         Ok(())
     });
-    Machine::new().runs(&job).succeeds();
+    succeeds_each_way(&job);
 }
 
 #[test]
 fn a_gpu_node_and_a_cpu_node_share_a_job() {
     let job = table_job(&[8, 40_008]).with("ON_HOST", "2 3");
-    Machine::new().runs(&job).succeeds();
+    succeeds_each_way(&job);
 }
 
 #[test]
@@ -68,11 +67,45 @@ fn a_node_that_cannot_use_nccl_is_staged_and_says_so_once() {
     for job in [job.on(&[2]), job.on(&[2, 1])] {
         let mixed = Machine::new().runs(&job.with("ON_HOST", 1)).succeeds();
         assert_eq!(warnings(&mixed, "mixes device and host"), 1);
-        let shared = job.with("STAND_IN_GPUS", 1).with("CUDA_VISIBLE_DEVICES", 0);
-        assert_eq!(warnings(&Machine::new().runs(&shared).succeeds(), "share a GPU"), 1);
+        let shared = job.with("MOCK_GPU_COUNT", 1).with("CUDA_VISIBLE_DEVICES", 0);
+        let machine = Machine::new();
+        let on_one_host = machine.runs(&shared).with("NCCL_HOSTID", "one").succeeds();
+        assert_eq!(warnings(&on_one_host, "share a GPU"), 1);
         let without = Machine::lacking(&["libnccl"]).runs(&job).succeeds();
-        assert_eq!(warnings(&without, if on_real_gpu() { "" } else { "NCCL is missing" }), 1);
+        assert_eq!(warnings(&without, "NCCL is missing"), 1);
     }
+}
+
+#[test]
+fn ranks_with_different_host_ids_share_a_gpu_under_nccl() {
+    let job =
+        table_job(&[40_008]).on(&[2]).with("MOCK_GPU_COUNT", 1).with("CUDA_VISIBLE_DEVICES", 0);
+    succeeds_each_way(&with_host_ids(&job));
+}
+
+#[test]
+fn the_default_stream_is_a_compute_stream() {
+    let job = Job::of(|ctx| {
+        // SAFETY: null is the default stream, which lives as long as the device.
+        let stream = unsafe { tierce::Stream::from_raw(&ctx.device()?, std::ptr::null_mut(), ()) };
+        table::check::<f32>(&ctx, &Computed(stream), 40_008, &[Sum])
+    });
+    succeeds_each_way(&job);
+}
+
+#[test]
+fn an_nccl_before_2_27_outlives_the_threads_that_launch_on_it() {
+    let job = Job::of(|ctx| {
+        let mut data = Computed::on(&ctx)?.hold(vec![1i32; 100_000])?;
+        for _ in 0..2 {
+            std::thread::scope(|scope| scope.spawn(|| ctx.all_reduce(&mut data, Sum)).join())
+                .unwrap()?;
+        }
+        // Dropping the context ends the progress thread, and then aborts the communicator.
+        assert!(ctx.start_all_reduce(data, Sum).wait()?.to_vec()? == [8; 100_000]);
+        Ok(())
+    });
+    succeeds_each_way(&job.on(&[2]).with("MOCK_GPU_NCCL", 22_501));
 }
 
 #[test]
@@ -80,8 +113,8 @@ fn buffers_of_several_runs_and_rounds_are_right() {
     let job = Job::of(|ctx| {
         table::check::<f16>(&ctx, &Computed::on(&ctx)?, 17_000_001 / ctx.world_size(), &[Avg])
     });
-    Machine::new().runs(&job.on(&[2])).succeeds();
-    Machine::new().runs(&job.on(&[2, 1])).succeeds();
+    succeeds_each_way(&job.on(&[2]));
+    succeeds_each_way(&job.on(&[2, 1]));
 }
 
 #[test]
@@ -104,8 +137,8 @@ fn a_mean_of_halves_keeps_its_range_and_a_nan_survives_min() {
         assert!(data.to_vec()?.iter().all(|x| x.is_nan()));
         Ok(())
     });
-    Machine::new().runs(&job.on(&[4])).succeeds();
-    Machine::new().runs(&job.on(&[3, 1])).succeeds();
+    succeeds_each_way(&job.on(&[4]));
+    succeeds_each_way(&job.on(&[3, 1]));
 }
 
 /// Any bits, in 300 tensors at every alignment, with gaps between them that must stay.
@@ -142,17 +175,27 @@ fn the_kernels_match_their_twins_on_the_host_bit_for_bit() {
         crate::for_each_type!(compare_twins(&ctx) f16, bf16, f32, f64);
         Ok(())
     });
-    Machine::new().runs(&job.on(&[3])).succeeds();
+    succeeds_each_way(&job.on(&[3]));
+}
+
+/// This is the one for `compute-sanitizer`, which would also judge NCCL's calls.
+#[test]
+fn without_nccl_the_kernels_match_their_twins_too() {
+    let job = Job::of(|ctx| {
+        crate::for_each_type!(compare_twins(&ctx) f16, bf16, f32, f64);
+        Ok(())
+    });
+    succeeds_each_way(&job.on(&[1, 1]));
 }
 
 #[test]
 fn a_job_of_one_node_is_one_nccl_call_and_never_touches_the_host() {
     let job =
         Job::of(|ctx| ctx.all_reduce(&mut Computed::on(&ctx)?.hold(vec![1f32; 9_000_000])?, Sum));
-    if needs_stand_in() {
+    if needs_mock() {
         return;
     }
-    for record in Machine::new().runs(&job.on(&[2]).with("STAND_IN_RECORD", 1)).succeeds() {
+    for record in Machine::new().runs(&job.on(&[2]).with("MOCK_GPU_RECORD", 1)).succeeds() {
         assert!(record.contains("ncclAllReduce:1") && !record.contains("ncclAllReduce:2"));
         assert!(!record.contains("to_host"));
     }
@@ -170,7 +213,7 @@ fn a_stream_of_cudarcs_converts() {
         Ok(())
     });
     if on_real_gpu() {
-        Machine::new().runs(&job.on(&[1, 1])).succeeds();
+        succeeds_each_way(&job.on(&[1, 1]));
     } else {
         crate::harness::skip("it needs a GPU");
     }

@@ -1,6 +1,6 @@
 //! The order between streams: every wait is there, every wait is needed, and the stages overlap.
 
-use super::{Computed, Machine, needs_stand_in, on_real_gpu, stand_in};
+use super::{Computed, Machine, mock, needs_mock, on_real_gpu, succeeds_each_way};
 use crate::{
     harness::{Job, Process, given},
     reference::{input, reduced},
@@ -8,22 +8,23 @@ use crate::{
 };
 use tierce::{DeviceSlice, HeterParallelContext, ReduceOp::Sum, Result};
 
-/// How many of `what` the stand-in recorded.
+/// How many of `what` the mock recorded.
 fn count(record: &str, what: &str) -> usize {
     record.matches(&format!("record {what}:")).count()
 }
 
 /// The job must pass, and must get a wrong result without any one of its waits of these kinds.
 fn assert_every_wait_is_needed(job: &Job, waits: &[(&str, usize)]) {
-    let record = Machine::new().runs(&job.with("STAND_IN_RECORD", 1)).succeeds().remove(0);
-    if needs_stand_in() {
+    succeeds_each_way(job);
+    if needs_mock() {
         return;
     }
+    let record = Machine::new().runs(&job.with("MOCK_GPU_RECORD", 1)).succeeds().remove(0);
     for &(kind, expected) in waits {
         assert_eq!(count(&record, kind), expected, "waits of a {kind}");
         for wait in (1..=expected).map(|number| format!("{kind}:{number}")) {
             let machine = Machine::new();
-            let ranks = machine.runs(&job.with("STAND_IN_IGNORE", &wait)).start();
+            let ranks = machine.runs(&job.with("MOCK_GPU_IGNORE", &wait)).start();
             let printed: String = ranks.into_iter().map(Process::end).map(|end| end.1).collect();
             assert!(printed.contains("wrong sums"), "nothing missed {wait}: {printed}");
         }
@@ -58,7 +59,7 @@ fn a_blocking_call_needs_each_of_its_waits() {
 fn a_started_call_is_ordered_by_set_stream_wait_compute_and_wait_comm() {
     let job = Job::of(|ctx| {
         let [first, second, third] = [(); 3].map(|()| Computed::on(&ctx).unwrap());
-        let (len, hold) = (100_000, |hold: bool| stand_in::<_, ()>("stand_in_hold", hold));
+        let (len, hold) = (100_000, |hold: bool| mock::<_, ()>("mock_hold", hold));
         let result = DeviceSlice::<i32>::zeros(&third.0, len)?;
         let mut computed = first.hold(input::<i32>(ctx.rank(), len))?;
         computed.set_stream(&second.0)?;
@@ -77,24 +78,24 @@ fn a_started_call_is_ordered_by_set_stream_wait_compute_and_wait_comm() {
         check(&ctx, &pending.wait()?)
     });
     let job = job.on(&[2]);
-    Machine::new().runs(&job).succeeds();
+    succeeds_each_way(&job);
     // The third is the call's own wait for its buffer's stream, which has nothing queued for it.
     for wait in ["stream:1", "stream:2", "stream:4"].into_iter().filter(|_| !on_real_gpu()) {
         let machine = Machine::new();
-        let ranks = machine.runs(&job.with("STAND_IN_IGNORE", wait)).start();
+        let ranks = machine.runs(&job.with("MOCK_GPU_IGNORE", wait)).start();
         ranks[0].await_text("wrong sums");
     }
 }
 
 #[test]
 fn a_piece_goes_round_the_ring_and_back_while_later_ones_are_still_on_the_device() {
-    let job = sum_job().with("LEN", 4 << 20).with("STAND_IN_RECORD", 1);
-    if needs_stand_in() {
+    let job = sum_job().with("LEN", 4 << 20).with("MOCK_GPU_RECORD", 1);
+    if needs_mock() {
         return;
     }
     let copies = count(&Machine::new().runs(&job).succeeds()[0], "to_host");
     // That copy, the call's last, does not end until a piece has come back. Without overlap, this hangs.
-    let late = Machine::new().runs(&job.with("STAND_IN_LATE_COPY", copies - 1)).succeeds();
+    let late = Machine::new().runs(&job.with("MOCK_GPU_LATE_COPY", copies - 1)).succeeds();
     let at = |line: String| late[0].find(&format!("record {line}\n")).unwrap();
     assert!(at("ncclAllGather:1".into()) < at(format!("to_host:{}", copies - 1)));
 }

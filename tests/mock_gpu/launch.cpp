@@ -3,7 +3,7 @@
 #include <map>
 
 #include "kernels.cu"
-#include "stand_in.h"
+#include "mock.h"
 
 // Copies a launch's arguments, and gives what each thread then does.
 using Thread = std::function<void()>;
@@ -51,21 +51,34 @@ static auto& functions = *new std::map<std::string, Function>{
 
 extern "C" {
 
-int cuModuleLoadData(const char** module, const char* ptx) { ENTER(999); current_gpu(); *module = ptx; ++live; return 0; }
-int cuModuleUnload(const char*) { std::lock_guard<std::recursive_mutex> guard(lock); --live; return 0; }
+int cuModuleLoadData(const char** module, const char* ptx) {
+    ENTER(UNKNOWN);
+    current_gpu();
+    *module = ptx;
+    ++live_objects;
+    return SUCCESS;
+}
+
+int cuModuleUnload(const char*) {
+    LOCK_DRIVER();
+    --live_objects;
+    return SUCCESS;
+}
 
 int cuModuleGetFunction(Function** function, const char* ptx, const char* name) {
-    ENTER(999);
+    ENTER(UNKNOWN);
     require(strstr(ptx, (".entry " + std::string(name) + "(").c_str()), "the PTX has the kernel");
-    *function = &functions.at(name);
-    return 0;
+    *function = strcmp(name, "wait_for_word") == 0 ? nullptr : &functions.at(name);
+    return SUCCESS;
 }
 
 int cuLaunchKernel(Function* function, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
                    unsigned, Stream stream, void** arguments, void**) {
-    ENTER(999);
+    ENTER(UNKNOWN);
     require(blocks > 0 && threads <= 1024, "a launch has a valid shape");
-    enqueue(stream, [=, prepare = (*function)(arguments)] {
+    // That is the kernel of benches/driver_probe.py, which spins.
+    if (!function) return enqueue(stream, [word = *(std::atomic<uint32_t>**)arguments[0]] { return *word != 0; });
+    return enqueue(stream, [=, prepare = (*function)(arguments)] {
         const Thread thread = prepare();
         // A grid may have any size, and a small one makes the kernels stride.
         gridDim.x = blocks < 3 ? blocks : 3, blockDim.x = threads < 5 ? threads : 5;
@@ -74,6 +87,5 @@ int cuLaunchKernel(Function* function, unsigned blocks, unsigned, unsigned, unsi
         }
         return true;
     });
-    return 0;
 }
 }

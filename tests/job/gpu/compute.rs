@@ -1,0 +1,81 @@
+//! The trainer's side of a GPU: a compute stream, and the work on it.
+
+use crate::{reference::Sample, table::Memory};
+use cudarc::driver::sys;
+use std::{
+    ptr::null_mut,
+    sync::atomic::{AtomicU32, Ordering::SeqCst},
+};
+use tierce::{DeviceSlice, HeterParallelContext, Result, Stream};
+
+/// Device memory whose contents are still on their way, as after a kernel of the trainer's.
+pub struct Computed(pub Stream);
+
+impl Computed {
+    pub fn on(ctx: &HeterParallelContext) -> Result<Self> {
+        Stream::new(&ctx.device()?).map(Self)
+    }
+
+    /// Makes a call to the driver, with the stream's context current.
+    fn call(&self, call: impl FnOnce(sys::CUstream) -> sys::CUresult) {
+        let (mut device, mut context) = (0, null_mut());
+        // SAFETY: each call fills at most one handle. A stream's device has its context.
+        unsafe {
+            sys::cuDeviceGet(&mut device, self.0.device().ordinal() as i32).result().unwrap();
+            sys::cuDevicePrimaryCtxRetain(&mut context, device).result().unwrap();
+            sys::cuCtxPushCurrent_v2(context).result().unwrap();
+            assert_eq!(call(self.0.as_raw().cast()), sys::CUresult::CUDA_SUCCESS);
+            sys::cuCtxPopCurrent_v2(&mut context).result().unwrap();
+            sys::cuDevicePrimaryCtxRelease_v2(device).result().unwrap();
+        }
+    }
+
+    /// Queues a copy, and does not wait for it.
+    pub fn copy<T: Sample>(&self, to: u64, from: u64, len: usize) {
+        let bytes = len * size_of::<T>();
+        // SAFETY: callers give live memory of that length.
+        self.call(|stream| unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, stream) });
+    }
+
+    /// Keeps the stream busy, as a long kernel would, until the result is called.
+    pub fn stall(&self) -> impl FnOnce() + use<> {
+        let mut memory = null_mut();
+        // SAFETY: the call fills one address.
+        self.call(|_| unsafe { sys::cuMemHostAlloc(&mut memory, size_of::<u32>(), 0) });
+        // SAFETY: the memory has room for the counter, and is never freed.
+        let counter = unsafe { AtomicU32::from_ptr(memory.cast()) };
+        counter.store(0, SeqCst);
+        // SAFETY: as above.
+        self.call(|stream| unsafe { sys::cuStreamWaitValue32_v2(stream, memory as u64, 1, 0) });
+        || counter.store(1, SeqCst)
+    }
+
+    /// Runs `work` while the stream captures a graph, in the strictest mode. It must stay whole.
+    pub fn capture<R>(&self, work: impl FnOnce() -> R) -> R {
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
+        // SAFETY: the stream is alive.
+        self.call(|stream| unsafe { sys::cuStreamBeginCapture_v2(stream, mode) });
+        let result = work();
+        // SAFETY: as above, and the call fills one handle.
+        self.call(|stream| unsafe { sys::cuStreamEndCapture(stream, &mut null_mut()) });
+        result
+    }
+}
+
+impl Memory for Computed {
+    type Of<T: Sample> = DeviceSlice<T>;
+
+    fn hold<T: Sample>(&self, values: Vec<T>) -> Result<DeviceSlice<T>> {
+        let source = DeviceSlice::from_host(&self.0, &values)?;
+        let target = DeviceSlice::<T>::zeros(&self.0, values.len())?;
+        self.copy::<T>(target.address(), source.address(), values.len());
+        // SAFETY: the owner holds the target, and nothing else uses that.
+        Ok(unsafe {
+            DeviceSlice::from_raw_parts(&self.0, target.address(), values.len(), (source, target))
+        })
+    }
+
+    fn read<T: Sample>(&self, buffer: &DeviceSlice<T>) -> Result<Vec<T>> {
+        buffer.to_vec()
+    }
+}

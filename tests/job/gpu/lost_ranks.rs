@@ -1,0 +1,110 @@
+//! A rank that dies inside NCCL, after the others have let their streams follow the call.
+
+use super::{Computed, Machine, each_way, succeeds_each_way};
+use crate::{
+    harness::{Job, Process, all_fail_with, all_succeed, given},
+    table::Memory,
+};
+use rustix::process::Signal;
+use std::time::Duration;
+use tierce::{DeviceSlice, HeterParallelContext, Pending, ReduceOp::Sum, Result};
+
+const LEN: usize = 100_000;
+
+/// A sum that the last rank's device does not reach, and which the compute stream follows.
+struct StalledSum {
+    compute: Computed,
+    data: DeviceSlice<i32>,
+    pending: Pending<DeviceSlice<i32>>,
+    release: Option<Box<dyn FnOnce()>>,
+}
+
+impl StalledSum {
+    fn start(ctx: &HeterParallelContext) -> Result<Self> {
+        let compute = Computed::on(ctx)?;
+        let mut data = compute.hold(vec![1; LEN])?;
+        // The first call allocates, which may wait for the device.
+        ctx.broadcast(&mut data, 0)?;
+        let is_last = ctx.rank() + 1 == ctx.world_size();
+        let release = is_last.then(|| Box::new(compute.stall()) as Box<dyn FnOnce()>);
+        // SAFETY: `data` outlives the call, and is read only through the stream that follows it.
+        let alias = unsafe { DeviceSlice::from_raw_parts(&compute.0, data.address(), LEN, ()) };
+        let pending = ctx.start_all_reduce(alias, Sum);
+        ctx.wait_comm(&compute.0)?;
+        println!("launched");
+        Ok(Self { compute, data, pending, release })
+    }
+}
+
+/// Kills the last of three ranks once all have launched, and checks the two others.
+fn lose_a_rank(job: &Job, check: impl Fn(Vec<Process>)) {
+    for lazy in each_way() {
+        let machine = Machine::new();
+        let mut ranks = machine.runs(&job.on(&[3])).with("MOCK_GPU_LAZY", lazy).start();
+        ranks.iter().for_each(|rank| rank.await_text("launched"));
+        ranks.remove(2).signal(Signal::KILL);
+        check(ranks);
+    }
+}
+
+#[test]
+fn a_program_that_asks_for_the_outcome_gets_the_error_and_goes_on() {
+    let job = Job::of(|ctx| {
+        let mut sum = StalledSum::start(&ctx)?;
+        let error = match ctx.rank() {
+            0 => sum.pending.wait().unwrap_err().error,
+            _ => ctx.barrier().unwrap_err(),
+        };
+        assert!(error.kind() == tierce::ErrorKind::RankLost && error.ranks() == [2], "{error}");
+        sum.data.copy_from_host(&[3; LEN])?;
+        ctx.shrink()?.all_reduce(&mut sum.data, Sum)?;
+        assert!(sum.data.to_vec()? == [6; LEN]);
+        Ok(())
+    });
+    lose_a_rank(&job, |ranks| drop(all_succeed(ranks)));
+}
+
+#[test]
+fn a_program_that_does_not_ask_is_ended_before_it_sees_a_wrong_sum() {
+    let job = Job::of(|ctx| {
+        let sum = StalledSum::start(&ctx)?;
+        if ctx.rank() > 0 {
+            // Rank 1 aborts its kernel on this error, and that can let rank 0's end.
+            return Ok(sum.pending.wait().map(drop)?);
+        }
+        if given("DROPS_THE_CONTEXT") == "true" {
+            drop(ctx);
+        }
+        println!("the sum is {}", sum.data.to_vec()?[0]);
+        Ok(())
+    });
+    for drops in [false, true] {
+        lose_a_rank(&job.with("DROPS_THE_CONTEXT", drops), |mut ranks| {
+            all_fail_with(ranks.pop(), &["RankLost [2]"]);
+            let (status, text) = ranks.remove(0).end();
+            assert!(status.code() == Some(1) && !text.contains("the sum is"), "{status}: {text}");
+            assert!(text.contains("rank 2") && text.contains("ending this process"), "{text}");
+        });
+    }
+}
+
+#[test]
+fn freeing_memory_behind_a_stream_that_follows_a_call_is_no_deadlock() {
+    let job = Job::of(|ctx| {
+        let spare = DeviceSlice::<u8>::zeros(&Computed::on(&ctx)?.0, 1 << 20)?;
+        let sum = StalledSum::start(&ctx)?;
+        if let Some(release) = sum.release {
+            ctx.recv(&mut [0u8], 0)?;
+            // Nothing shows when rank 0 is inside the driver. If it is not yet, the test is only weaker.
+            std::thread::sleep(Duration::from_millis(200));
+            release();
+        } else {
+            ctx.send(&[0u8], 1)?;
+        }
+        drop(spare);
+        ctx.synchronize_compute(&sum.compute.0)?;
+        assert!(sum.data.to_vec()? == [2; LEN]);
+        Ok(sum.pending.wait().map(drop)?)
+    });
+    succeeds_each_way(&job.on(&[2]));
+}

@@ -1,0 +1,158 @@
+// The driver's calls on streams, events and memory. Releasing something never fails.
+
+#include <cstring>
+
+#include "mock.h"
+
+static std::atomic<long> copies_to_host;
+static std::atomic<bool> has_copied_back;
+
+static int copy(Stream stream, const std::string& direction, std::function<void()> move) {
+    const bool is_late = direction == "to_host" && ++copies_to_host == setting("MOCK_GPU_LATE_COPY", 0);
+    if (direction == "from_host" && copies_to_host > 0) has_copied_back = true;
+    return enqueue(stream, [=] {
+        if (is_late && !has_copied_back) return false;
+        record(direction);
+        move();
+        return true;
+    });
+}
+
+static std::atomic<uint32_t>& counter(Address address) {
+    require(is_pinned((void*)address), "a counter is in live pinned memory");
+    return *(std::atomic<uint32_t>*)address;
+}
+
+extern "C" {
+
+int cuGetErrorName(int code, const char** name) {
+    switch (code) {
+        case OUT_OF_MEMORY: *name = "CUDA_ERROR_OUT_OF_MEMORY"; break;
+        case NO_DEVICE: *name = "CUDA_ERROR_NO_DEVICE"; break;
+        case NOT_SUPPORTED: *name = "CUDA_ERROR_NOT_SUPPORTED"; break;
+        case CAPTURE_UNSUPPORTED: *name = "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED"; break;
+        case CAPTURE_INVALIDATED: *name = "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED"; break;
+        case CAPTURE_ISOLATION: *name = "CUDA_ERROR_STREAM_CAPTURE_ISOLATION"; break;
+        case CAPTURED_EVENT: *name = "CUDA_ERROR_CAPTURED_EVENT"; break;
+        default: *name = "CUDA_ERROR_UNKNOWN";
+    }
+    return SUCCESS;
+}
+
+int cuGetErrorString(int code, const char** text) { return cuGetErrorName(code, text); }
+
+int cuStreamCreateWithPriority(Stream* stream, unsigned flags, int) {
+    ENTER(UNKNOWN);
+    require(flags == 1, "streams do not synchronize with the default one");
+    *stream = make_stream();
+    ++live_objects;
+    return SUCCESS;
+}
+
+int cuStreamDestroy_v2(Stream stream) {
+    LOCK_DRIVER();
+    delete stream;
+    --live_objects;
+    return SUCCESS;
+}
+
+// One that is made to fail still waits, as a real one has when it reports a kernel's failure.
+int cuStreamSynchronize(Stream stream) {
+    const int code = synchronize(stream);
+    MAY_FAIL(UNKNOWN);
+    return code;
+}
+
+int cuStreamQuery(Stream stream) {
+    MAY_FAIL(UNKNOWN);
+    return query_stream(stream);
+}
+
+int cuStreamWaitEvent(Stream stream, Event* event, unsigned) {
+    ENTER(UNKNOWN);
+    require(bool(event->position.queue), "an event is recorded before it is waited for");
+    return is_chosen("MOCK_GPU_IGNORE", "stream") ? SUCCESS : wait_for_event(stream, event);
+}
+
+// The mock cannot see the host poll a counter, so it takes this for the start of that wait.
+int cuStreamWriteValue32_v2(Stream stream, Address address, uint32_t value, unsigned) {
+    ENTER(UNKNOWN);
+    const auto write = [=] {
+        counter(address) = value;
+        return true;
+    };
+    if (is_chosen("MOCK_GPU_IGNORE", "host")) return write() ? SUCCESS : UNKNOWN;
+    const int code = enqueue(stream, write);
+    poll(end_of(queue_of(stream)));
+    return code;
+}
+
+int cuStreamWaitValue32_v2(Stream stream, Address address, uint32_t value, unsigned flags) {
+    ENTER(UNKNOWN);
+    require(flags == 0, "a wait is for a counter to reach a value");
+    return enqueue(stream, [=] { return int32_t(counter(address) - value) >= 0; });
+}
+
+int cuEventCreate(Event** event, unsigned) {
+    ENTER(UNKNOWN);
+    current_gpu();
+    *event = new Event;
+    ++live_objects;
+    return SUCCESS;
+}
+
+int cuEventDestroy_v2(Event* event) {
+    LOCK_DRIVER();
+    delete event;
+    --live_objects;
+    return SUCCESS;
+}
+
+int cuEventRecord(Event* event, Stream stream) {
+    ENTER(UNKNOWN);
+    return record_event(event, stream);
+}
+
+// All the queries of one event count as one call, and one wait of the host's.
+int cuEventQuery(Event* event) {
+    if (!std::exchange(event->was_queried, true)) {
+        event->is_ignored = is_chosen("MOCK_GPU_IGNORE", "host");
+        MAY_FAIL(UNKNOWN);
+    }
+    return event->is_ignored ? SUCCESS : query_event(event);
+}
+
+int cuMemAlloc_v2(Address* address, size_t bytes) {
+    ENTER(OUT_OF_MEMORY);
+    return allocate(address, bytes);
+}
+
+int cuMemHostAlloc(void** memory, size_t bytes, unsigned flags) {
+    ENTER(OUT_OF_MEMORY);
+    require(flags == 0, "pinned memory is not write-combined");
+    return allocate_pinned(memory, bytes);
+}
+
+int cuMemFree_v2(Address address) { return deallocate(address); }
+int cuMemFreeHost(void* memory) { return deallocate_pinned(memory); }
+
+int cuMemsetD8Async(Address to, unsigned char byte, size_t bytes, Stream stream) {
+    ENTER(UNKNOWN);
+    return copy(stream, "fill", [=] { memset(resolve(to, bytes), byte, bytes); });
+}
+
+int cuMemcpyDtoDAsync_v2(Address to, Address from, size_t bytes, Stream stream) {
+    ENTER(UNKNOWN);
+    return copy(stream, "on_device", [=] { memmove(resolve(to, bytes), resolve(from, bytes), bytes); });
+}
+
+int cuMemcpyDtoHAsync_v2(void* to, Address from, size_t bytes, Stream stream) {
+    ENTER(UNKNOWN);
+    return copy(stream, "to_host", [=] { memcpy(to, resolve(from, bytes), bytes); });
+}
+
+int cuMemcpyHtoDAsync_v2(Address to, const void* from, size_t bytes, Stream stream) {
+    ENTER(UNKNOWN);
+    return copy(stream, "from_host", [=] { memcpy(resolve(to, bytes), from, bytes); });
+}
+}
