@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 from torch.testing import assert_close
+from versions import all_gather_single, reduce_scatter_single
 
 RANKS = range(4)
 LARGE = 100_003
@@ -90,7 +91,7 @@ def test_shares_are_gathered_and_scattered(on_each_device, call, lay):
             call(dist.gather, own, shares if rank == 1 else None, 1)
             assert_close(shares, every if rank == 1 else [0 * share for share in every])
             call(dist.all_gather, shares, own)
-            call(dist.all_gather_single, whole, own)
+            call(all_gather_single, whole, own)
             assert_close([shares, whole], [every, torch.cat(every)])
             call(dist.scatter, own, shares[::-1] if rank == 2 else None, 2)
             assert_close(own, every[3 - rank])
@@ -105,7 +106,7 @@ def test_reduce_scatter_gives_each_rank_its_share(on_each_device, call, lay):
     def body(rank):
         for length in 0, 5, LARGE:
             whole, own = lay(data(rank, 4, length)), lay(torch.zeros(length))
-            call(dist.reduce_scatter_single, own, whole, ReduceOp.AVG)
+            call(reduce_scatter_single, own, whole, ReduceOp.AVG)
             assert_close(own, total(4, length)[rank] / 4)
             call(dist.reduce_scatter, own, list(whole))
             assert_close([own, whole], [total(4, length)[rank], data(rank, 4, length)])
@@ -140,10 +141,10 @@ def test_an_input_may_lie_in_its_output(on_each_device):
     def body(rank):
         for shift in 0, 1:
             whole = data(rank, 4, LARGE)
-            dist.all_gather_single(whole, whole[rank - shift])
+            all_gather_single(whole, whole[rank - shift])
             assert_close(whole, torch.stack([data(r, 4, LARGE)[r - shift] for r in RANKS]))
         whole = data(rank, 4, LARGE)
-        dist.reduce_scatter_single(whole[rank], whole)
+        reduce_scatter_single(whole[rank], whole)
         assert_close(whole[rank], total(4, LARGE)[rank])
         whole = data(rank, 4, LARGE)
         dist.all_to_all_single(whole, whole)
@@ -156,7 +157,7 @@ def test_a_premultiplied_sum_changes_only_outputs(on_each_device, call):
     def body(rank):
         for factor in 0.5, torch.tensor([0.5]):
             op, whole, own = dist._make_nccl_premul_sum(factor), data(rank, 4, 3), torch.zeros(3)
-            call(dist.reduce_scatter_single, own, whole, op)
+            call(reduce_scatter_single, own, whole, op)
             call(dist.reduce, whole, 0, op)
             assert_close(own, total(4, 3)[rank] / 2)
             assert_close(whole, data(rank, 4, 3) if rank else total(4, 3) / 2)
@@ -187,9 +188,7 @@ def test_unusual_tensors_keep_their_values(job, call):
             call(dist.all_reduce, tensor)
             assert tensor.tolist() == total(3).tolist()
         for dtype in torch.float8_e4m3fn, torch.uint16:
-            call(
-                dist.all_gather_single, whole := torch.zeros(12).to(dtype), data(rank, 3).to(dtype)
-            )
+            call(all_gather_single, whole := torch.zeros(12).to(dtype), data(rank, 3).to(dtype))
             assert_close(whole.float(), torch.cat([data(r, 3) for r in RANKS]))
 
     job(body)
@@ -288,8 +287,8 @@ def test_a_contiguous_tensor_is_not_copied_and_shows_in_the_profiler(job):
         with torch.autograd.profiler.profile() as profile:
             dist.all_reduce(whole)
             dist.broadcast(whole, 1, async_op=True).wait()
-            dist.reduce_scatter_single(own, whole)
-            dist.all_gather_single(whole, own)
+            reduce_scatter_single(own, whole)
+            all_gather_single(whole, own)
             dist.all_to_all_single(other, whole)
         names = {event.name for event in profile.function_events}
         assert "tierce:all_reduce" in names

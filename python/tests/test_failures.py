@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
+from versions import VERSION, all_gather_single
 
 SHORT = timedelta(seconds=0.5)
 KILLED = -signal.SIGKILL
@@ -25,7 +26,8 @@ def test_a_killed_rank_is_named(job, way):
         if rank == 2:
             dist.recv(torch.zeros(1), 0)
             os.kill(os.getpid(), signal.SIGKILL)
-        with raises(r"rank 2 \(127.0.0.2:\d+\) was lost during"):
+        kind = RuntimeError if way == "future" and VERSION < (2, 16) else dist.DistBackendError
+        with pytest.raises(kind, match=r"rank 2 \(127.0.0.2:\d+\) was lost during"):
             if rank == 0:
                 dist.send(torch.zeros(1), 2)
             if way == "recv":
@@ -75,11 +77,16 @@ def test_a_timeout_names_the_missing_rank(job, whose):
         start = "Rank 1 failed to pass monitoredBarrier: " if whose == "monitored" else "barrier"
         dist.barrier()
         if rank == 0:
-            if whose == "group":
-                dist.group.WORLD.set_timeout(SHORT)
-            barrier = dist.monitored_barrier if whose == "monitored" else dist.barrier
             with raises(rf"^{start}.* timed out after 500ms .* timeout .*rank 1 \(.*\) never"):
-                barrier(timeout=None if whose == "group" else SHORT)
+                if whose == "group":
+                    dist.group.WORLD.set_timeout(SHORT)
+                    dist.barrier()
+                elif whose == "call":
+                    options = dist.BarrierOptions()
+                    options.timeout = SHORT
+                    dist.group.WORLD.barrier(options).wait()
+                else:
+                    dist.monitored_barrier(timeout=SHORT)
         # A rank that left would be lost, rather than late.
         dist.barrier(side)
 
@@ -178,8 +185,8 @@ def test_bad_arguments_are_named_and_the_group_goes_on(job):
             "an expanded tensor": lambda: dist.all_reduce(one.expand(3)),
             "a list of 2 tensors": lambda: dist.group.WORLD.allreduce([one, one]),
             "3 tensors: expected one for each": lambda: dist.all_gather([one] * 3, one),
-            "an output of 2 elements: expected 4": lambda: dist.all_gather_single(two, one),
-            "an input of torch.int32": lambda: dist.all_gather_single(two, one.int()),
+            "an output of 2 elements: expected 4": lambda: all_gather_single(two, one),
+            "an input of torch.int32": lambda: all_gather_single(two, one.int()),
             "broadcast has root 9": lambda: dist.broadcast(one, group_src=9),
             "an input of 2 rows": lambda: dist.all_to_all_single(two, two),
             r"splits \[3, -1, 0, 0\]": lambda: dist.all_to_all_single(two, two, [], [3, -1, 0, 0]),

@@ -81,9 +81,14 @@ if __name__ == "__main__":
 
 
 def test_an_old_pytorch_is_named():
-    program = "import torch; torch.__version__ = '2.13.1+cpu'; import tierce"
+    program = """
+import torch, torch.distributed as dist
+from tierce import _compat
+torch.__version__, _compat._VERSION = "2.6.0", (2, 6)
+dist.init_process_group("tierce", store=dist.HashStore(), rank=0, world_size=1)
+"""
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=False)
-    assert b"needs PyTorch 2.14 or later, but this is 2.13.1+cpu" in done.stderr
+    assert b"needs PyTorch 2.7 or later, but this is 2.6.0" in done.stderr
 
 
 def test_a_program_exits_cleanly_with_calls_and_callbacks_open(start):

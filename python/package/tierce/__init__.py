@@ -1,24 +1,46 @@
 """tierce as a backend of PyTorch: `torch.distributed.init_process_group("tierce")`.
 
 PyTorch finds the backend by itself. Importing this package also registers it.
+
+This file and `_compat` run inside every `import torch`, on any version. So they must be quick and
+never fail, and they leave the rest of the package to be loaded with the first process group.
 """
 
-from importlib.metadata import version
+import contextlib
+from typing import Any
 
-import torch
 
-if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 14):
-    raise ImportError(f"tierce needs PyTorch 2.14 or later, but this is {torch.__version__}")
+def _create_backend(place: Any, options: object = None) -> object:
+    from . import _compat
 
-from ._backend import Backend as _Backend
+    _compat.check_request()
 
-__version__ = version("tierce")
+    from ._backend import Backend
+
+    return _compat.adapt(Backend(place), place)
 
 
 def _register() -> None:
-    torch.distributed.Backend.register_backend(
-        "tierce", _Backend, extended_api=True, devices=["cpu", "cuda"]
-    )
+    from . import _compat
+
+    _compat.register(_create_backend)
 
 
-_register()
+def _autoload() -> None:
+    """The entry point that `import torch` calls. Loading it has already registered the backend."""
+
+
+def __getattr__(name: str) -> str:
+    if name != "__version__":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from importlib.metadata import version
+
+    return version("tierce")
+
+
+# This comes last, since importing PyTorch looks up `_autoload` here.
+import torch  # noqa: F401
+
+# A PyTorch that was built without `torch.distributed`, or a very old one, has no such registry.
+with contextlib.suppress(Exception):
+    _register()

@@ -6,28 +6,24 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
 from . import _calls as calls
+from . import _compat as compat
 from . import _sparse as sparse
 from ._group import Group
+from ._options import NO_TIMEOUT, Options
 from ._plan import Plan, Refusal
 from ._rendezvous import join
 from ._work import Work
 
 Tensors = list[Tensor]
-_BLOCKING = c10d.BarrierOptions()
-_BLOCKING.asyncOp = False
+_BLOCKING = Options(asyncOp=False)
 
 
-class Backend(c10d.Backend):
+class Backend(compat.BackendBase):
     """Its methods are PyTorch's, with PyTorch's names. Ranks are those of the group."""
 
-    # PyTorch 2.14 and 2.15 recurse without end on the inherited ones.
-    supports_coalescing = False
-    supports_splitting = False
-
-    def __init__(self, place: Any, options: object = None) -> None:
+    def __init__(self, place: Any) -> None:
         rank, size = place.group_rank, place.group_size
         super().__init__(rank, size)
         context = join(place.store, rank, size, place.timeout, place.global_ranks_in_group)
@@ -60,10 +56,7 @@ class Backend(c10d.Backend):
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """As with Gloo, rank 0 keeps the time."""
-        own = c10d.BarrierOptions()
-        own.asyncOp = False
-        if self._group.rank == 0:
-            own.timeout = opts.timeout
+        own = Options(asyncOp=False, timeout=opts.timeout if self._group.rank == 0 else NO_TIMEOUT)
         try:
             self._run("monitored_barrier", own, calls.barrier)
         except dist.DistBackendError as error:
@@ -158,4 +151,5 @@ class Backend(c10d.Backend):
         return self._group.message("recv", calls.recv, tensors, sender, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
+        compat.check_receive_from_any_rank()
         return self._group.message("recv", calls.recv, tensors, None, tag)

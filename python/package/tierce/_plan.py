@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ._compat import premul_factor
 from ._native import Request
 
 Memory = tuple[int, int, object]
@@ -176,7 +177,7 @@ class Plan:
             return name, None
         if not (dtype.is_floating_point or dtype.is_complex):
             raise Refusal(f"{name} on {dtype}: expected a floating-point type")
-        factor = op.factor
+        factor = premul_factor(op)
         return "SUM", factor.detach().reshape(()) if isinstance(factor, Tensor) else factor
 
     def add(

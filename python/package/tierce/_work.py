@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from ._compat import future_of
 from ._native import Call
 from ._plan import Plan
 
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from ._group import Group
 
 _ZERO = timedelta(0)
-# Before 2.16, `set_exception` stores an error as a value, which DDP would take for a tensor.
-_CAN_SET_EXCEPTION = hasattr(torch._C.Future, "_set_exception")
 
 
 def current_stream(plan: Plan) -> torch.cuda.Stream | None:
@@ -101,11 +100,14 @@ class Work(dist.Work):
             raise dist.DistBackendError(f"{self._name} has no source rank: it is no receive")
         return self._sender
 
+    # `dist.recv` asks by this name.
+    _source_rank = source_rank
+
     def get_future(self) -> Future[list[Tensor]]:
         with self._lock:
             if self._future is None:
                 self._promise = Future(devices=[self._stream.device] if self._stream else [])
-                self._future = self._promise if _CAN_SET_EXCEPTION else self._promise.then(_value)
+                self._future = future_of(self._promise)
                 self._watch()
         self.is_completed()
         return self._future
@@ -169,7 +171,3 @@ class Work(dist.Work):
                 self._copied = None if self._stream is None else self._stream.record_event()
         except Exception as error:  # noqa: BLE001 - it is raised again for whoever waits
             self._error = error.with_traceback(None)
-
-
-def _value(future: Future[list[Tensor]]) -> list[Tensor]:
-    return future.wait()
