@@ -135,8 +135,8 @@ def _twin(op: Any) -> Callable[..., Any]:
         with torch._C.DisableTorchFunction():
             if op is torch.ops.aten.copy_.default and _queue_copy(*arguments[:2]):
                 return arguments[0]
-            if rt.cudaStreamSynchronize(stream()) != 0:
-                raise RuntimeError(f"the mock runs {op} on the host, which a capture forbids")
+            if rt.mock_await_turn(stream()) != 0:
+                raise RuntimeError(f"the mock can capture plain copies only, and not {op}")
             return _run_on_host(op, _with_tensors_for_numbers(op, arguments), options)
 
     return run

@@ -48,6 +48,14 @@ int query_stream(Stream stream) {
     return poll(end_of(queue_of(stream))) ? SUCCESS : NOT_READY;
 }
 
+// For a kernel that mock_gpu.py runs on the host. A launch disturbs no capture on another stream.
+extern "C" int mock_await_turn(Stream stream) {
+    bind_context();
+    if (LOCK_DRIVER(); capture_of(stream)) return CAPTURE_UNSUPPORTED;
+    wait_for(end_of(queue_of(stream)));
+    return SUCCESS;
+}
+
 // Other threads may use the driver while it waits.
 int synchronize(Stream stream) {
     if (const int code = check_capture(stream)) return code;
