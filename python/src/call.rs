@@ -24,9 +24,18 @@ struct Tracker {
 }
 
 enum State {
-    /// With the token under which its end is to be reported.
-    Running(Started, Option<u64>),
+    Running(Running),
     Ended(Outcome),
+}
+
+struct Running {
+    call: Started,
+    /// What keeps its buffers alive.
+    owners: Vec<Py<PyAny>>,
+    /// Its end is to be reported under this.
+    token: Option<u64>,
+    /// Whether Python has dropped its handle.
+    is_orphan: bool,
 }
 
 impl Tracker {
@@ -48,29 +57,38 @@ impl Tracker {
 impl Wake for Tracker {
     fn wake(self: Arc<Self>) {
         let (waker, mut state) = (Waker::from(self.clone()), self.state());
-        let State::Running(call, token) = &mut *state else { return };
-        let Poll::Ready(outcome) = call.as_mut().poll(&mut std::task::Context::from_waker(&waker))
-        else {
-            return;
-        };
-        let token = *token;
+        let State::Running(running) = &mut *state else { return };
+        let mut context = std::task::Context::from_waker(&waker);
+        let Poll::Ready(outcome) = running.call.as_mut().poll(&mut context) else { return };
+        let token = running.token;
+        let leaves_garbage = running.is_orphan && !running.owners.is_empty();
         *state = State::Ended(outcome);
         self.ended.notify_all();
         self.shared.ledger.announce(|entries| {
             *entries.open(self.kind) -= 1;
             entries.watched -= usize::from(token.is_some());
             entries.ended.extend(token);
+            entries.has_garbage |= leaves_garbage;
         });
     }
 }
 
 impl Call {
-    pub fn new(shared: Arc<Shared>, kind: Kind, call: Started) -> Self {
+    pub fn new(shared: Arc<Shared>, kind: Kind, call: Started, owners: Vec<Py<PyAny>>) -> Self {
         *shared.ledger.entries().open(kind) += 1;
-        let state = Mutex::new(State::Running(call, None));
+        let state =
+            Mutex::new(State::Running(Running { call, owners, token: None, is_orphan: false }));
         let tracker = Arc::new(Tracker { shared, kind, state, ended: Condvar::new() });
         tracker.wake_by_ref();
         Self(tracker)
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        if let State::Running(running) = &mut *self.0.state() {
+            running.is_orphan = true;
+        }
     }
 }
 
@@ -96,15 +114,23 @@ impl Call {
         outcome.map_err(|error| self.0.shared.exception(py, &error))
     }
 
+    /// Hands over what keeps its buffers alive. The caller must then keep their memory from reuse.
+    fn take_owners(&self) -> Vec<Py<PyAny>> {
+        match &mut *self.0.state() {
+            State::Running(running) => std::mem::take(&mut running.owners),
+            State::Ended(_) => Vec::new(),
+        }
+    }
+
     /// Has `Context.next_ended` give this token once the call has ended. Call it at most once.
     fn watch(&self, token: u64) {
         interrupt::count_presses();
         match &mut *self.0.state() {
-            State::Running(_, slot) => self.0.shared.ledger.announce(|entries| {
+            State::Running(running) => self.0.shared.ledger.announce(|entries| {
                 if entries.watched == 0 {
                     entries.presses = interrupt::presses();
                 }
-                entries.watched += usize::from(slot.replace(token).is_none());
+                entries.watched += usize::from(running.token.replace(token).is_none());
             }),
             State::Ended(_) => self.0.shared.ledger.announce(|e| e.ended.push_back(token)),
         }

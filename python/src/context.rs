@@ -168,7 +168,8 @@ impl Context {
             Some(s) => request.start::<T, _>(context, input.on_device(s), output.on_device(s)),
             None => request.start::<T, _>(context, input.on_host(), output.on_host()),
         })?;
-        Ok(Call::new(self.0.clone(), kind, started))
+        let owners = [input, output].into_iter().filter_map(Memory::into_owner).collect();
+        Ok(Call::new(self.0.clone(), kind, started, owners))
     }
 
     /// Makes `stream` wait, on the device, for every collective started so far.
@@ -176,28 +177,54 @@ impl Context {
         self.0.detached(py, |context| context.wait_comm(&stream.open()?))
     }
 
+    /// Tells the library that the program is being given the group's failure, if it has failed. A
+    /// stream that follows the failed call may then go on.
+    fn acknowledge(&self, py: Python) {
+        let pair = self.0.slot().clone();
+        py.detach(move || drop(pair.map(|pair| pair.collectives.check("a wait"))));
+    }
+
+    /// Ends the process if a stream follows a failed call whose error the program has not been given.
+    fn exit_if_unacknowledged(&self) {
+        if let Some(pair) = &*self.0.slot() {
+            pair.collectives.exit_if_unacknowledged();
+        }
+    }
+
     /// Waits for a watched call to end, and gives its token, or `None` after `stop_watching`.
-    /// Meanwhile it looks for Ctrl-C, since the main thread may be waiting where it cannot.
+    /// Meanwhile it looks for Ctrl-C, since the main thread may be waiting where it cannot, and
+    /// frees the tensors of calls that nobody waits for.
     fn next_ended(&self, py: Python) -> PyResult<Option<u64>> {
-        let has_news = |entries: &mut Entries| !entries.ended.is_empty() || entries.is_silent;
+        enum News {
+            Ended(Option<u64>),
+            Garbage,
+            Interrupt,
+        }
+        let has_news = |e: &mut Entries| !e.ended.is_empty() || e.is_silent || e.has_garbage;
         loop {
             let news = py.detach(|| {
                 loop {
                     drop(self.0.ledger.wait(Duration::MAX, |e| has_news(e) || e.watched > 0));
                     let (mut entries, presses) =
                         (self.0.ledger.wait(TICK, has_news), interrupt::presses());
+                    if std::mem::take(&mut entries.has_garbage) {
+                        return News::Garbage;
+                    }
                     if has_news(&mut entries) {
-                        return Some(entries.ended.pop_front());
+                        return News::Ended(entries.ended.pop_front());
                     }
                     if std::mem::replace(&mut entries.presses, presses) != presses {
-                        return None;
+                        return News::Interrupt;
                     }
                 }
             });
             match news {
-                Some(token) => return Ok(token),
-                None if interrupt::ends_the_program(py)? => self.0.abort(py, interrupt::REASON),
-                None => {}
+                News::Ended(token) => return Ok(token),
+                News::Interrupt if interrupt::ends_the_program(py)? => {
+                    self.0.abort(py, interrupt::REASON)
+                }
+                // Taking the interpreter's lock again has freed what other threads had dropped.
+                News::Interrupt | News::Garbage => {}
             }
         }
     }

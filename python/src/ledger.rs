@@ -37,6 +37,9 @@ pub struct Entries {
     pub presses: usize,
     /// The tokens of watched calls that have ended.
     pub ended: VecDeque<u64>,
+    /// Whether a call has ended whose tensors are freed only once a thread takes the interpreter's
+    /// lock, and whose handle is gone, so that the program's own threads may never do so.
+    pub has_garbage: bool,
     /// Whether nobody is to hear of further ones.
     pub is_silent: bool,
 }

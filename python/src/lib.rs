@@ -13,5 +13,5 @@ pyo3::import_exception!(torch.distributed, DistBackendError);
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use super::{call::Call, context::Context, request::Request};
+    use super::{call::Call, context::Context, memory::PrivateStream, request::Request};
 }

@@ -61,8 +61,10 @@ impl<'py> IntoPyObject<'py> for Op {
 pub type Outcome = Result<Option<usize>>;
 pub type Started = Pin<Box<dyn Future<Output = Outcome> + Send>>;
 
+/// The outcome is taken on one of the library's threads, and `Context.acknowledge` tells the library
+/// when an error reaches the program.
 fn erase<B: Send + 'static>(pending: Pending<B>) -> Started {
-    Box::pin(async { Ok(pending.await.map(|_| None)?) })
+    Box::pin(async { Ok(pending.unacknowledged().await.map(|_| None)?) })
 }
 
 impl Request {
@@ -109,7 +111,7 @@ impl Request {
             Self::Send { to, tag } => erase(ctx.start_send_tagged(i, to, tag)),
             Self::Recv { sender, tag } => {
                 let pending = ctx.start_recv_tagged(o, sender, tag);
-                Box::pin(async { Ok(Some(pending.await?.1)) })
+                Box::pin(async { Ok(Some(pending.unacknowledged().await?.1)) })
             }
         }
     }

@@ -19,6 +19,9 @@ import torch
 import torch._dynamo  # or each rank spends seconds on it
 import torch.distributed as dist
 
+if "MOCK_GPU_LIBRARY" in os.environ:
+    import mock_gpu  # noqa: F401
+
 # Only a hang takes this long.
 DEADLINE = 180
 
@@ -68,17 +71,23 @@ def job(tmp_path_factory):
 
 
 @pytest.fixture
-def gpu():
+def gpu(capfd):
     """Gives a function that makes a rank's GPU the current one, and gives it."""
     if not torch.cuda.is_available():
         assert not os.environ.get("TEST_ON_GPU"), "PyTorch finds no GPU"
         pytest.skip("it needs a GPU")
 
     def choose(rank):
+        if torch.cuda.device_count() < dist.get_world_size():
+            # NCCL takes these ranks for different machines, and so lets them share a GPU.
+            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo")
         torch.cuda.set_device(rank % torch.cuda.device_count())
         return torch.device("cuda", torch.cuda.current_device())
 
-    return choose
+    yield choose
+    printed = capfd.readouterr()
+    print(printed.out + printed.err)
+    assert "staging through the host" not in printed.err
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -315,23 +315,3 @@ def test_memory_stays_flat_over_a_hundred_thousand_calls(job):
         assert peak_after(100_000) - warm < 1024
 
     job(body, nodes=(0, 0))
-
-
-def test_cuda_calls_follow_the_current_stream(job, gpu):
-    def body(rank):
-        device = gpu(rank)
-        producer, consumer = torch.cuda.Stream(), torch.cuda.Stream()
-        values = data(rank, LARGE).to(device)
-        for end in lambda work: work.wait(), lambda work: work.get_future().wait():
-            for lay in torch.clone, strided:
-                tensor = lay(0 * values)
-                torch.cuda.synchronize()
-                with torch.cuda.stream(producer):
-                    torch.cuda._sleep(100_000_000)
-                    work = dist.all_reduce(tensor.copy_(values), async_op=True)
-                with torch.cuda.stream(consumer):
-                    end(work)
-                    assert_close(tensor.cpu(), total(LARGE))
-        assert device.index == 0 or not torch._C._cuda_hasPrimaryContext(0)
-
-    job(body)

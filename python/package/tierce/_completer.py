@@ -13,8 +13,8 @@ _MAX_IDLE = 4
 class Completer:
     """Runs an action when its call ends. An action must do nothing if it is run early, or again.
 
-    Completing a future runs users' callbacks, which may wait for other calls. So while any action
-    is due, one thread is always listening, however many are busy.
+    Completing a future runs users' callbacks, which may wait for other calls. So one thread is
+    always listening, however many are busy.
     """
 
     def __init__(self, context: Context) -> None:
@@ -37,6 +37,12 @@ class Completer:
         call.ends_within(None)
         action()
 
+    def start(self) -> None:
+        """Has a thread listen, which also frees the tensors of calls whose handles were dropped."""
+        if not self._listening:
+            with self._lock:
+                self._keep_listening()
+
     def catch_up(self) -> None:
         """Runs whatever is due. Programs use a barrier in place of a wait for each call."""
         for action in self._actions.copy().values():
@@ -52,7 +58,7 @@ class Completer:
                 thread.join()
 
     def _keep_listening(self) -> None:
-        if self._actions and not self._listening:
+        if not (self._listening or (self._is_stopped and not self._actions)):
             # Python would wait for any other kind of thread before `atexit` could end it.
             thread = threading.Thread(target=self._serve, name="tierce-futures", daemon=True)
             # No thread can start while the interpreter shuts down.

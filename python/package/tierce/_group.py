@@ -15,7 +15,8 @@ from torch import Tensor
 from ._completer import Completer
 from ._native import Call, Context, Request
 from ._plan import NO_MEMORY, Plan, Refusal, plain_all_reduce
-from ._work import Work, current_stream, raw
+from ._streams import current_stream, raw
+from ._work import Work
 
 _ZERO = timedelta(0)
 _GRACE_AT_EXIT, _GRACE_IN_FAILURE = timedelta(seconds=10), timedelta(seconds=2)
@@ -27,8 +28,8 @@ class Group:
     def __init__(self, context: Context, rank: int, size: int) -> None:
         self.context, self.rank, self.size = context, rank, size
         self.collectives = 0
-        # The collective that was started last.
-        self.latest: Call | None = None
+        # How many collectives have been started, refused ones included.
+        self.started = 0
         self.completer = Completer(context)
         _open.append(self)
 
@@ -47,6 +48,7 @@ class Group:
             if options.asyncOp or limit is not None or plan.is_on_gpu:
                 work = self._start(name, plan, limit, is_collective=True)
                 if options.asyncOp:
+                    self.completer.start()
                     return work
                 work.wait()
                 return None
@@ -72,6 +74,7 @@ class Group:
             lay_out(plan, *arguments)
         except Refusal as refusal:
             raise dist.DistBackendError(f"{name} has {refusal}") from None
+        self.completer.start()
         with _profiled(name):
             return self._start(name, plan, None, is_collective=False)
 
@@ -81,9 +84,8 @@ class Group:
         Where other ranks made the call, they then hear of a mismatch. They would otherwise wait,
         or take this rank's next call for it.
         """
-        self.latest = self.context.start(
-            Request.AllReduce("AVG"), "uint8", NO_MEMORY, NO_MEMORY, None
-        )
+        self.started += 1
+        self.context.start(Request.AllReduce("AVG"), "uint8", NO_MEMORY, NO_MEMORY, None)
         return dist.DistBackendError(f"{name} has {refusal}")
 
     def _start(self, name: str, plan: Plan, limit: timedelta | None, is_collective: bool) -> Work:
@@ -92,13 +94,15 @@ class Group:
         calls = [self.context.start(*step, place) for step in plan.steps]
         # The calls hold their own tensors, and let go when they end.
         plan.steps.clear()
-        if calls and is_collective:
-            self.latest = calls[-1]
+        if is_collective:
+            self.started += 1
         return Work(self, name, plan, calls, stream, limit, is_message=not is_collective)
 
     def ended(self, name: str, plan: Plan) -> Work:
         """The handle of a call whose results are there, or are queued on the current stream."""
-        return Work(self, name, plan, [], current_stream(plan))
+        if (stream := current_stream(plan)) is not None:
+            stream.synchronize()
+        return Work(self, name, plan, [], stream)
 
     def enforce(self, call: Call, is_message: bool, limit: timedelta, spent: timedelta) -> None:
         """Waits for a call that has a timeout of its own.
@@ -124,6 +128,9 @@ class Group:
             self.context.drain(_GRACE_IN_FAILURE if is_failing else grace)
         finally:
             self.completer.stop()
+        if is_failing:
+            self.context.acknowledge()
+        self.context.exit_if_unacknowledged()
 
     def close(self) -> None:
         if self in _open:

@@ -12,6 +12,10 @@ from ._native import Request
 Memory = tuple[int, int, object]
 Step = tuple[Request, str, Memory, Memory]
 NO_MEMORY: Memory = (0, 0, None)
+CAPTURING = (
+    "a stream that is capturing a CUDA graph, which cannot hold a call: "
+    "make the call before or after the capture"
+)
 
 # The library's name for a type, and how many of those make one element. Others travel as bytes.
 _TYPES = {
@@ -110,6 +114,8 @@ class Plan:
             raise Refusal(f"a tensor on {tensor.device}: expected one on a CPU or a CUDA device")
         if self.device is None:
             self.device = tensor.device
+            if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+                raise Refusal(CAPTURING)
         elif tensor.device != self.device:
             raise Refusal(f"tensors on {self.device} and {tensor.device}: expected one device")
         if tensor.numel() and not _is_backed(
@@ -197,8 +203,7 @@ class Plan:
         """Makes the copies, on the current stream."""
         # The one mode that may write to any tensor, whichever mode made it.
         with torch.inference_mode():
-            while self.copies:
-                target, source = self.copies.pop()
+            for target, source in self.copies:
                 target.copy_(source)
 
 

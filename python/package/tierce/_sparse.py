@@ -6,13 +6,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._plan import Refusal
+from ._plan import CAPTURING, Refusal
 
 
 def check(tensor: Tensor, op: dist.ReduceOp) -> None:
     is_mean = op.op == dist.ReduceOp.AVG and tensor.is_floating_point()
     if not (is_mean or op.op == dist.ReduceOp.SUM):
         raise Refusal(f"{op.op.name} on a sparse tensor of {tensor.dtype}: expected SUM")
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise Refusal(CAPTURING)
 
 
 def all_reduce(

@@ -1,9 +1,7 @@
 """The handle of a call that has been started."""
 
-import contextlib
 import threading
 import time
-from collections.abc import Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
@@ -15,19 +13,12 @@ from torch.futures import Future
 from ._compat import future_of
 from ._native import Call
 from ._plan import Plan
+from ._streams import current_stream, on_private_stream, raw
 
 if TYPE_CHECKING:
     from ._group import Group
 
 _ZERO = timedelta(0)
-
-
-def current_stream(plan: Plan) -> torch.cuda.Stream | None:
-    return torch.cuda.current_stream(plan.device) if plan.is_on_gpu else None
-
-
-def raw(stream: torch.cuda.Stream) -> tuple[int, int]:
-    return stream.device.index, stream.cuda_stream
 
 
 class Work(dist.Work):
@@ -47,11 +38,11 @@ class Work(dist.Work):
         self._group, self._name, self._plan, self._calls = group, name, plan, calls
         self._stream, self._limit, self._start = stream, limit, time.monotonic()
         self._is_message = is_message
+        self._number = group.started
         self._lock = threading.RLock()
         self._is_settled = self._is_watched = False
         self._error: Exception | None = None
         self._sender: int | None = None
-        self._copied: torch.cuda.Event | None = None
         self._future: Future[list[Tensor]] | None = None
         self._promise: Future[list[Tensor]] | None = None
         if plan.copies:
@@ -71,10 +62,9 @@ class Work(dist.Work):
                 "it goes on, and waits for another rank"
             )
         if self._error is not None:
+            self._group.context.acknowledge()
             # With its traceback, it would keep this work and its tensors in a cycle.
             raise self._error.with_traceback(None)
-        if stream is not None and self._copied is not None:
-            stream.wait_event(self._copied)
         if self._name == "barrier":
             self._group.completer.catch_up()
         return True
@@ -129,24 +119,24 @@ class Work(dist.Work):
         return last.ends_within(limit)
 
     def _may_go_ahead(self) -> bool:
+        if self._is_settled or self._is_message or self._limit is not None or self._plan.copies:
+            return False
         # A stream can follow only all collectives so far, and a later one may wait for this rank.
-        is_latest = bool(self._calls) and self._calls[-1] is self._group.latest
-        return is_latest and self._limit is None and not self._plan.copies
+        is_latest = bool(self._calls) and self._number == self._group.started
+        return is_latest and not torch.cuda.is_current_stream_capturing()
 
     def _go_ahead(self, stream: torch.cuda.Stream) -> None:
         self._group.context.order_before(raw(stream))
+        # The stream now follows the calls, so PyTorch's allocator can guard their memory.
         for call in self._calls:
-            call.check()
-
-    @contextlib.contextmanager
-    def _on_own_stream(self) -> Iterator[None]:
-        """Temporary tensors were allocated on it, so they may be used and freed there."""
-        if self._stream is None:
-            yield
-            return
-        # Without the first, leaving the second would make a context on GPU 0 from a new thread.
-        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
-            yield
+            for tensor in call.take_owners():
+                tensor.record_stream(stream)
+        try:
+            for call in self._calls:
+                call.check()
+        except dist.DistBackendError:
+            self._group.context.acknowledge()
+            raise
 
     def _settle(self) -> None:
         with self._lock:
@@ -157,17 +147,22 @@ class Work(dist.Work):
         # This runs users' callbacks, so it holds no lock.
         if promise is not None and self._error is not None:
             promise.set_exception(self._error)  # type: ignore[arg-type]
-        elif promise is not None:
-            with self._on_own_stream():
+        elif promise is not None and self._stream is None:
+            promise.set_result(self._plan.results)
+        elif promise is not None and self._stream is not None:
+            with on_private_stream(self._stream.device.index):
                 promise.set_result(self._plan.results)
 
     def _finish(self) -> None:
         try:
             for call in self._calls:
                 self._sender = call.check()
-            if self._plan.copies or not self._calls:
-                with self._on_own_stream():
+            if self._plan.copies and self._stream is not None:
+                with on_private_stream(self._stream.device.index) as stream:
                     self._plan.finish()
-                self._copied = None if self._stream is None else self._stream.record_event()
+                    stream.synchronize()
+            elif self._plan.copies:
+                self._plan.finish()
+            self._plan.copies.clear()
         except Exception as error:  # noqa: BLE001 - it is raised again for whoever waits
             self._error = error.with_traceback(None)
