@@ -1,53 +1,47 @@
-"""Times PyTorch on CUDA tensors as `tierce bench` times tierce. Start it with `tierce run`."""
+"""Times PyTorch's allreduce of CUDA tensors on tierce, Gloo and NCCL, in turns within one run.
 
-import functools
+Start it with `tierce run`. Ranks that share a GPU need different values of `NCCL_HOSTID`.
+"""
+
 import os
-import statistics
-import sys
 import time
-from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 
 MIB = 1 << 20
+BACKENDS = ("tierce", "gloo", "nccl")
+TURNS, WARM_UP_TURNS = 13, 2
 
 
-def median_us(work: Callable[[], object], device: torch.device) -> float:
-    """Over 15 turns, after two to warm up. A turn's time is its slowest rank's."""
-    seconds = []
-    for _ in range(17):
-        dist.barrier()
-        start = time.perf_counter()
-        work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        seconds.append(time.perf_counter() - start)
-    slowest = torch.tensor(seconds[2:], device=device)
-    dist.all_reduce(slowest, dist.ReduceOp.MAX)
-    return float(statistics.median(slowest.tolist())) * 1e6
+def median_microseconds(data: torch.Tensor, groups: list[dist.ProcessGroup]) -> list[float]:
+    """For each group. A turn's time is its slowest rank's."""
+    seconds = torch.zeros(TURNS, len(groups), dtype=torch.float64)
+    for turn in range(TURNS):
+        for column, group in enumerate(groups):
+            dist.barrier()
+            start = time.perf_counter()
+            dist.all_reduce(data, group=group)
+            torch.cuda.synchronize()
+            seconds[turn, column] = time.perf_counter() - start
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return (seconds[WARM_UP_TURNS:].median(dim=0).values * 1e6).tolist()
 
 
-def main(backend: str, kind: str = "cuda") -> None:
-    device = torch.device(kind)
-    if kind == "cuda":
-        device = torch.device(kind, int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-        torch.cuda.set_device(device)
-    dist.init_process_group(backend)
-    works: dict[str, Callable[[], object]] = {}
-    if dist.get_world_size() == 1:
-        tensors = [torch.zeros(MIB // 4, device=device) for _ in range(128)]
-        works["torch.cat of 128 MiB in 128 tensors"] = functools.partial(torch.cat, tensors)
-    else:
-        for mib in [1, 4, 16, 64]:
-            data = torch.zeros(mib * MIB // 4, device=device)
-            works[f"{backend} allreduce of {mib} MiB"] = functools.partial(dist.all_reduce, data)
-    for name, work in works.items():
-        took = median_us(work, device)
-        if dist.get_rank() == 0:
-            print(f"{name}: {took:.0f} us")
+def main() -> None:
+    torch.cuda.set_device(int(os.environ["RANK"]) % torch.cuda.device_count())
+    dist.init_process_group("tierce")
+    groups = [dist.new_group(backend=backend) for backend in BACKENDS]
+    for mib in [1, 4, 16, 64]:
+        ours, *theirs = median_microseconds(torch.zeros(mib * MIB // 4, device="cuda"), groups)
+        for peer, took in zip(BACKENDS[1:], theirs, strict=True):
+            if dist.get_rank() == 0:
+                print(
+                    f"PyTorch's allreduce of {mib} MiB: {ours:.0f} us, {peer}: {took:.0f} us, "
+                    f"speed ratio {took / ours:.2f}"
+                )
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
