@@ -1,7 +1,9 @@
 """Starts a job for a test. Ranks are forked, so that PyTorch is imported only once."""
 
+import contextlib
 import multiprocessing
 import os
+import subprocess
 import sys
 import traceback
 from datetime import timedelta
@@ -11,6 +13,7 @@ import pytest
 # Asking for GPUs must not start CUDA, which no forked process could then use.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 for name in list(os.environ):
     if name.startswith(("TIERCE_", "MASTER_", "TORCHELASTIC_")) or name in ("RANK", "WORLD_SIZE"):
         del os.environ[name]
@@ -21,6 +24,28 @@ import torch.distributed as dist
 
 # Only a hang takes this long.
 DEADLINE = 180
+VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
+
+
+def needs_pytorch(major, minor):
+    """On an older version, expects the block to raise the error that names this one."""
+    if VERSION >= (major, minor):
+        return contextlib.nullcontext()
+    return pytest.raises(dist.DistBackendError, match=rf"needs PyTorch {major}\.{minor} or later")
+
+
+def succeeds(*command, **variables):
+    """Runs a command with further variables, and returns what it has printed."""
+    done = subprocess.run(
+        command,
+        capture_output=True,
+        text=True,
+        timeout=DEADLINE,
+        check=False,
+        env=os.environ | variables,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def _rank(body, rank, nodes, store, timeout):

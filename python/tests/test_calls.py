@@ -1,8 +1,10 @@
 """The results of each call, on four ranks. The data depend on both rank and position."""
 
+import contextlib
+import ctypes
 import gc
+import itertools
 import math
-import resource
 import sys
 import time
 import weakref
@@ -10,9 +12,9 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
+from conftest import VERSION
 from torch.distributed import ReduceOp
 from torch.testing import assert_close
-from versions import all_gather_single, reduce_scatter_single
 
 RANKS = range(4)
 LARGE = 100_003
@@ -31,19 +33,35 @@ def strided(tensor):
     return torch.stack([tensor, torch.full_like(tensor, -1)], -1)[..., 0]
 
 
-@pytest.fixture(params=["blocking", "waited", "future"])
-def call(request):
-    def run(function, *arguments, **options):
-        work = function(*arguments, async_op=request.param != "blocking", **options)
-        if work is not None:
-            (work.get_future() if request.param == "future" else work).wait()
-
-    return run
+def blocking(function, *arguments):
+    function(*arguments)
 
 
-@pytest.fixture(params=[torch.clone, strided])
-def lay(request):
-    return request.param
+def waited(function, *arguments):
+    function(*arguments, async_op=True).wait()
+
+
+def through_future(function, *arguments):
+    function(*arguments, async_op=True).get_future().wait()
+
+
+CALLS = blocking, waited, through_future
+LAYOUTS = torch.clone, strided
+
+
+def for_each(*choices):
+    """Makes a body run once for each combination of its further arguments, all in one job."""
+
+    def decorate(body):
+        def run(rank):
+            for chosen in itertools.product(*choices):
+                # The output of a failed test then says how far each rank got.
+                print(f"rank {rank}:", *(each.__name__ for each in chosen))
+                body(rank, *chosen)
+
+        return run
+
+    return decorate
 
 
 def test_each_type_is_reduced_with_each_of_its_operations(on_each_device):
@@ -66,8 +84,9 @@ def test_each_type_is_reduced_with_each_of_its_operations(on_each_device):
     on_each_device(body)
 
 
-def test_in_place_calls_leave_the_gaps_of_a_tensor_alone(on_each_device, call, lay):
-    def body(rank):
+def test_in_place_calls_leave_the_gaps_of_a_tensor_alone(on_each_device):
+    @for_each(CALLS, LAYOUTS)
+    def body(rank, call, lay):
         for shape in (), (0, 3), (5, 3), (LARGE,):
             tensor = lay(data(rank, *shape))
             call(dist.all_reduce, tensor)
@@ -83,15 +102,16 @@ def test_in_place_calls_leave_the_gaps_of_a_tensor_alone(on_each_device, call, l
     on_each_device(body)
 
 
-def test_shares_are_gathered_and_scattered(on_each_device, call, lay):
-    def body(rank):
+def test_shares_are_gathered_and_scattered(on_each_device):
+    @for_each(CALLS, LAYOUTS)
+    def body(rank, call, lay):
         for length in 0, 5, LARGE:
             every, own = [data(r, length) for r in RANKS], lay(data(rank, length))
             shares, whole = [lay(torch.zeros(length)) for _ in RANKS], lay(torch.zeros(4 * length))
             call(dist.gather, own, shares if rank == 1 else None, 1)
             assert_close(shares, every if rank == 1 else [0 * share for share in every])
             call(dist.all_gather, shares, own)
-            call(all_gather_single, whole, own)
+            call(dist.all_gather_into_tensor, whole, own)
             assert_close([shares, whole], [every, torch.cat(every)])
             call(dist.scatter, own, shares[::-1] if rank == 2 else None, 2)
             assert_close(own, every[3 - rank])
@@ -102,11 +122,12 @@ def test_shares_are_gathered_and_scattered(on_each_device, call, lay):
     on_each_device(body)
 
 
-def test_reduce_scatter_gives_each_rank_its_share(on_each_device, call, lay):
-    def body(rank):
+def test_reduce_scatter_gives_each_rank_its_share(on_each_device):
+    @for_each(CALLS, LAYOUTS)
+    def body(rank, call, lay):
         for length in 0, 5, LARGE:
             whole, own = lay(data(rank, 4, length)), lay(torch.zeros(length))
-            call(reduce_scatter_single, own, whole, ReduceOp.AVG)
+            call(dist.reduce_scatter_tensor, own, whole, ReduceOp.AVG)
             assert_close(own, total(4, length)[rank] / 4)
             call(dist.reduce_scatter, own, list(whole))
             assert_close([own, whole], [total(4, length)[rank], data(rank, 4, length)])
@@ -117,8 +138,9 @@ def test_reduce_scatter_gives_each_rank_its_share(on_each_device, call, lay):
     on_each_device(body)
 
 
-def test_all_to_all_takes_equal_and_unequal_splits(on_each_device, call, lay):
-    def body(rank):
+def test_all_to_all_takes_equal_and_unequal_splits(on_each_device):
+    @for_each(CALLS, LAYOUTS)
+    def body(rank, call, lay):
         received = lay(torch.zeros(4, LARGE))
         listed = [[1] * 4] * 2 if rank == 1 else []
         call(dist.all_to_all_single, received, lay(data(rank, 4, LARGE)), *listed)
@@ -141,10 +163,10 @@ def test_an_input_may_lie_in_its_output(on_each_device):
     def body(rank):
         for shift in 0, 1:
             whole = data(rank, 4, LARGE)
-            all_gather_single(whole, whole[rank - shift])
+            dist.all_gather_into_tensor(whole, whole[rank - shift])
             assert_close(whole, torch.stack([data(r, 4, LARGE)[r - shift] for r in RANKS]))
         whole = data(rank, 4, LARGE)
-        reduce_scatter_single(whole[rank], whole)
+        dist.reduce_scatter_tensor(whole[rank], whole)
         assert_close(whole[rank], total(4, LARGE)[rank])
         whole = data(rank, 4, LARGE)
         dist.all_to_all_single(whole, whole)
@@ -153,11 +175,12 @@ def test_an_input_may_lie_in_its_output(on_each_device):
     on_each_device(body)
 
 
-def test_a_premultiplied_sum_changes_only_outputs(on_each_device, call):
-    def body(rank):
+def test_a_premultiplied_sum_changes_only_outputs(on_each_device):
+    @for_each(CALLS)
+    def body(rank, call):
         for factor in 0.5, torch.tensor([0.5]):
             op, whole, own = dist._make_nccl_premul_sum(factor), data(rank, 4, 3), torch.zeros(3)
-            call(reduce_scatter_single, own, whole, op)
+            call(dist.reduce_scatter_tensor, own, whole, op)
             call(dist.reduce, whole, 0, op)
             assert_close(own, total(4, 3)[rank] / 2)
             assert_close(whole, data(rank, 4, 3) if rank else total(4, 3) / 2)
@@ -167,19 +190,21 @@ def test_a_premultiplied_sum_changes_only_outputs(on_each_device, call):
     on_each_device(body)
 
 
-def test_sparse_tensors_are_summed(on_each_device, call):
+def test_sparse_tensors_are_summed(on_each_device):
     def dense(rank):
         return data(rank, 6, 2) * (torch.arange(6) < 2 * rank)[:, None]
 
-    def body(rank):
+    @for_each(CALLS)
+    def body(rank, call):
         call(dist.all_reduce, tensor := dense(rank).to_sparse(1))
         assert_close(tensor.to_dense(), sum(map(dense, RANKS)))
 
     on_each_device(body)
 
 
-def test_unusual_tensors_keep_their_values(job, call):
-    def body(rank):
+def test_unusual_tensors_keep_their_values(job):
+    @for_each(CALLS)
+    def body(rank, call):
         with torch.inference_mode():
             inference = strided(data(rank, 3))
         unaligned = torch.frombuffer(bytearray(13), dtype=torch.float32, offset=1)
@@ -188,14 +213,19 @@ def test_unusual_tensors_keep_their_values(job, call):
             call(dist.all_reduce, tensor)
             assert tensor.tolist() == total(3).tolist()
         for dtype in torch.float8_e4m3fn, torch.uint16:
-            call(all_gather_single, whole := torch.zeros(12).to(dtype), data(rank, 3).to(dtype))
+            call(
+                dist.all_gather_into_tensor,
+                whole := torch.zeros(12).to(dtype),
+                data(rank, 3).to(dtype),
+            )
             assert_close(whole.float(), torch.cat([data(r, 3) for r in RANKS]))
 
     job(body)
 
 
-def test_messages_match_by_tag_and_hold_up_nothing(on_each_device, lay):
-    def body(rank):
+def test_messages_match_by_tag_and_hold_up_nothing(on_each_device):
+    @for_each(LAYOUTS)
+    def body(rank, lay):
         after, before = (rank + 1) % 4, (rank - 1) % 4
         sends = [dist.isend(lay(data(rank + tag, LARGE)), after, tag=tag) for tag in (1, 2)]
         dist.barrier()
@@ -225,7 +255,10 @@ def test_objects_travel_in_subgroups_and_in_later_worlds(job, tmp_path):
 def test_pytorchs_own_checks_can_wrap_a_group(job):
     def body(rank):
         dist.set_debug_level(dist.DebugLevel.DETAIL)
-        dist.all_reduce(tensor := data(rank, 3), group=dist.new_group())
+        is_old = VERSION < (2, 16)
+        with pytest.warns(match="needs PyTorch 2.16") if is_old else contextlib.nullcontext():
+            group = dist.new_group()
+        dist.all_reduce(tensor := data(rank, 3), group=group)
         assert_close(tensor, total(3))
 
     job(body)
@@ -287,8 +320,8 @@ def test_a_contiguous_tensor_is_not_copied_and_shows_in_the_profiler(job):
         with torch.autograd.profiler.profile() as profile:
             dist.all_reduce(whole)
             dist.broadcast(whole, 1, async_op=True).wait()
-            reduce_scatter_single(own, whole)
-            all_gather_single(whole, own)
+            dist.reduce_scatter_tensor(own, whole)
+            dist.all_gather_into_tensor(whole, own)
             dist.all_to_all_single(other, whole)
         names = {event.name for event in profile.function_events}
         assert "tierce:all_reduce" in names
@@ -297,24 +330,50 @@ def test_a_contiguous_tensor_is_not_copied_and_shows_in_the_profiler(job):
     job(body)
 
 
-def test_memory_stays_flat_over_a_hundred_thousand_calls(job):
+class MallInfo(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_int * 7), ("in_use", ctypes.c_int), ("after", ctypes.c_int * 2))
+
+
+def test_memory_stays_flat(job):
+    mallinfo = ctypes.CDLL(None).mallinfo
+    mallinfo.restype = MallInfo
+
     def body(rank):
         tensor, gapped = torch.zeros(64), strided(torch.zeros(64))
 
-        def peak_after(calls):
-            for _ in range(calls // 5):
+        def in_use_after(rounds):
+            for _ in range(rounds):
                 dist.all_reduce(torch.zeros(64))
                 dist.all_reduce(gapped, async_op=True).wait()
                 dist.all_reduce(torch.zeros(64), async_op=True)
                 dist.all_reduce(tensor, async_op=True).get_future().wait()
                 (dist.recv if rank else dist.send)(tensor, 1 - rank)
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            return sys.getallocatedblocks(), mallinfo().in_use
 
         gc.disable()
-        warm = peak_after(5_000)
-        assert peak_after(100_000) - warm < 1024
+        rounds = 250
+        samples = torch.tensor([in_use_after(rounds) for _ in range(6)])
+        # A leak grows in every interval, by at least one object or 32 bytes a round. A new thread
+        # or a cache grows in only a few.
+        objects, allocated = samples.diff(dim=0).amin(0).tolist()
+        assert objects < rounds / 2
+        assert allocated < 16 * rounds
 
     job(body, nodes=(0, 0))
+
+
+def test_a_blocking_call_runs_on_the_callers_thread(job):
+    def body(rank):
+        from tierce._work import Work
+
+        # Only a call that is handed to the library's thread has a `Work`.
+        Work.__init__ = None
+        dist.all_reduce(tensor := data(rank, 3))
+        dist.all_gather(shares := [torch.zeros(3) for _ in RANKS], data(rank, 3))
+        dist.barrier()
+        assert_close([tensor, shares], [total(3), [data(r, 3) for r in RANKS]])
+
+    job(body)
 
 
 def test_cuda_calls_follow_the_current_stream(job, gpu):

@@ -9,8 +9,8 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from conftest import VERSION
 from torch.nn.parallel import DistributedDataParallel as DDP
-from versions import VERSION, all_gather_single
 
 SHORT = timedelta(seconds=0.5)
 KILLED = -signal.SIGKILL
@@ -185,8 +185,8 @@ def test_bad_arguments_are_named_and_the_group_goes_on(job):
             "an expanded tensor": lambda: dist.all_reduce(one.expand(3)),
             "a list of 2 tensors": lambda: dist.group.WORLD.allreduce([one, one]),
             "3 tensors: expected one for each": lambda: dist.all_gather([one] * 3, one),
-            "an output of 2 elements: expected 4": lambda: all_gather_single(two, one),
-            "an input of torch.int32": lambda: all_gather_single(two, one.int()),
+            "an output of 2 elements: expected 4": lambda: dist.all_gather_into_tensor(two, one),
+            "an input of torch.int32": lambda: dist.all_gather_into_tensor(two, one.int()),
             "broadcast has root 9": lambda: dist.broadcast(one, group_src=9),
             "an input of 2 rows": lambda: dist.all_to_all_single(two, two),
             r"splits \[3, -1, 0, 0\]": lambda: dist.all_to_all_single(two, two, [], [3, -1, 0, 0]),

@@ -1,16 +1,19 @@
 """Whole programs, which never import tierce: how they start, and how they end."""
 
+import atexit
+import ctypes
+import gc
+import multiprocessing
 import os
+import shutil
 import signal
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from conftest import DEADLINE
+from conftest import DEADLINE, succeeds
 
-BIN = Path(sys.executable).parent
 EXAMPLE = Path(__file__).parents[2] / "examples/ddp.py"
 START = """
 import os, signal, sys, time, torch, torch.distributed as dist
@@ -20,22 +23,52 @@ def join(): dist.init_process_group("tierce", "file://" + sys.argv[1], world_siz
 """
 
 
-def succeeds(*command, **variables):
-    done = subprocess.run(
-        command,
-        capture_output=True,
-        text=True,
-        timeout=DEADLINE,
-        check=False,
-        env=os.environ | variables,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return str(listener.getsockname()[1])
+
+
+class Program:
+    """Python source that runs in a fork, since a new interpreter spends seconds on PyTorch.
+
+    It ends as a program does: the interpreter reports an exception, joins its threads, runs the
+    handlers of `atexit` and shuts down.
+    """
+
+    def __init__(self, source, *arguments):
+        pipes = os.pipe(), os.pipe()
+        writers = [writer for _, writer in pipes]
+        self.process = multiprocessing.get_context("fork").Process(
+            target=self._run, args=(source, arguments, writers)
+        )
+        self.process.start()
+        for writer in writers:
+            os.close(writer)
+        self.stdout, self.stderr = (os.fdopen(reader) for reader, _ in pipes)
+
+    @staticmethod
+    def _run(source, arguments, writers):
+        # What the test runner has made and registered is not this program's to clean up.
+        gc.freeze()
+        atexit._clear()
+        os.dup2(writers[0], 1)
+        os.dup2(writers[1], 2)
+        sys.stdout = os.fdopen(1, "w", buffering=1, closefd=False)
+        sys.stderr = os.fdopen(2, "w", buffering=1, closefd=False)
+        sys.argv = ["program", *map(str, arguments)]
+        has_failed = ctypes.pythonapi.PyRun_SimpleString(source.encode())
+        ctypes.pythonapi.Py_Exit(1 if has_failed else 0)
+
+    def wait(self):
+        self.process.join(DEADLINE)
+        assert self.process.exitcode is not None, "the program hangs"
+        return self.process.exitcode
+
+    def close(self):
+        self.process.kill()
+        self.process.join()
+        self.stdout.close()
+        self.stderr.close()
 
 
 @pytest.fixture
@@ -43,52 +76,52 @@ def start(tmp_path):
     """Starts one of two ranks."""
     started = []
 
-    def run(rank, program):
-        command = [sys.executable, "-uc", START + program, tmp_path / "store", str(rank)]
-        pipe = subprocess.PIPE
-        started.append(subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True))
+    def run(rank, source):
+        started.append(Program(START + source, tmp_path / "store", rank))
         return started[-1]
 
     yield run
-    for process in started:
-        process.kill()
-        process.communicate()
+    for program in started:
+        program.close()
 
 
-@pytest.mark.parametrize("launcher", ["tierce", "torchrun"])
-def test_the_example_trains_under(launcher):
-    words = {
-        "tierce": ["run", "--layout", "2,1", "--", sys.executable],
-        "torchrun": ["--nproc-per-node", "2", "--master-port", free_port()],
-    }
-    printed = succeeds(BIN / launcher, *words[launcher], EXAMPLE)
+def test_the_example_trains_under_tierce_run():
+    command = shutil.which("tierce", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    assert command, "the wheel has not installed the command"
+    printed = succeeds(command, "run", "--layout", "1,1", "--", sys.executable, EXAMPLE)
     assert float(printed.split("loss ")[-1]) < 0.1
 
 
-def test_spawned_processes_join(tmp_path):
-    program = tmp_path / "spawn.py"
-    program.write_text("""
+@pytest.mark.parametrize("launcher", ["torchrun", "spawn"])
+def test_ranks_join_under(launcher, start, tmp_path):
+    script = tmp_path / "ranks.py"
+    script.write_text("""
 import torch, torch.distributed as dist
-def main(rank):
-    dist.init_process_group("tierce", rank=rank, world_size=2)
-    dist.all_reduce(tensor := torch.tensor(rank + 1))
+def main(rank=-1):
+    dist.init_process_group("tierce", rank=rank, world_size=-1 if rank < 0 else 2)
+    dist.all_reduce(tensor := torch.tensor(dist.get_rank() + 1))
     print(tensor.item(), end="")
 if __name__ == "__main__":
-    torch.multiprocessing.spawn(main, nprocs=2)
+    main()
 """)
-    master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    assert succeeds(sys.executable, program, **master) == "33"
-
-
-def test_an_old_pytorch_is_named():
-    program = """
-import torch, torch.distributed as dist
-from tierce import _compat
-torch.__version__, _compat._VERSION = "2.6.0", (2, 6)
-dist.init_process_group("tierce", store=dist.HashStore(), rank=0, world_size=1)
-"""
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=False)
-    assert b"needs PyTorch 2.7 or later, but this is 2.6.0" in done.stderr
+    sources = {
+        "torchrun": f"""
+from torch.distributed.run import main
+main(["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0",
+      "--local-addr=127.0.0.1", "{script}"])
+""",
+        "spawn": f"""
+os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="{free_port()}")
+# Spawned processes would import the main module, which is the test runner's.
+sys.modules["__main__"].__spec__ = sys.modules["__main__"].__file__ = None
+sys.path.append("{tmp_path}")
+import ranks
+torch.multiprocessing.spawn(ranks.main, nprocs=2)
+""",
+    }
+    program = start(0, sources[launcher])
+    assert program.wait() == 0, program.stderr.read()
+    assert program.stdout.read() == "33"
 
 
 def test_a_program_exits_cleanly_with_calls_and_callbacks_open(start):
@@ -104,14 +137,16 @@ def slow(future):
 time.sleep(rank)
 dist.all_reduce(torch.ones(1 << 20), async_op=True).get_future().then(slow)
 """
-    for process in [start(rank, program) for rank in (0, 1)]:
-        assert (process.communicate(timeout=DEADLINE), process.returncode) == (("2.0\n", ""), 0)
+    for ended in [start(rank, program) for rank in (0, 1)]:
+        assert (ended.wait(), ended.stdout.read()) == (0, "2.0\n")
+        # At the very end, Triton's bindings report the objects that the fork has inherited.
+        assert ended.stderr.read().partition("nanobind: leaked")[0] == ""
 
 
 @pytest.mark.parametrize(("end", "code"), [("1 / 0", 1), ("sys.exit(3)", 3)])
 def test_a_program_ends_though_a_call_is_open(start, end, code):
     start(1, "join(); time.sleep(999)")
-    assert start(0, f"join(); dist.barrier(async_op=True); {end}").wait(DEADLINE) == code
+    assert start(0, f"join(); dist.barrier(async_op=True); {end}").wait() == code
 
 
 WAITS = {
@@ -133,6 +168,6 @@ def ready(): threading.Timer(1, print, ["waiting"]).start()
         start(1, shared + ("join(); ddp()" if wait == "ddp" else "join()") + "; time.sleep(999)")
     waiting = start(0, shared + WAITS[wait])
     assert waiting.stdout.readline() == "waiting\n"
-    waiting.send_signal(signal.SIGINT)
-    assert "KeyboardInterrupt" in waiting.communicate(timeout=DEADLINE)[1]
-    assert waiting.returncode in (1, -signal.SIGINT)
+    os.kill(waiting.process.pid, signal.SIGINT)
+    assert waiting.wait() == 1
+    assert "KeyboardInterrupt" in waiting.stderr.read()

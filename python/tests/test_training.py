@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from conftest import VERSION, needs_pytorch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
@@ -99,9 +100,12 @@ def test_fsdp2(on_each_device, shape, factor):
         model, mesh = network(), init_device_mesh(kind(), shape, mesh_dim_names=names)
         for module in *model[::2], model:
             fully_shard(module, mesh=mesh)
-            if factor:
+            if factor and VERSION < (2, 8):
+                module.set_reduce_scatter_divide_factor(factor / len(shape))
+            elif factor:
                 module.set_gradient_divide_factor(factor)
-        assert_close(train(model, slice(rank, None, 4)), train(network()))
+        with needs_pytorch(2, 8 if (kind(), shape) == ("cpu", (2, 2)) else 7):
+            assert_close(train(model, slice(rank, None, 4)), train(network()))
 
     on_each_device(body)
 

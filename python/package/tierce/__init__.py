@@ -10,20 +10,16 @@ import contextlib
 from typing import Any
 
 
-def _create_backend(place: Any, options: object = None) -> object:
-    from . import _compat
-
-    _compat.check_request()
-
+def _make_backend(place: Any) -> Any:
     from ._backend import Backend
 
-    return _compat.adapt(Backend(place), place)
+    return Backend(place)
 
 
 def _register() -> None:
     from . import _compat
 
-    _compat.register(_create_backend)
+    _compat.register(_make_backend)
 
 
 def _autoload() -> None:

@@ -1,15 +1,18 @@
 """Everything that depends on the version of PyTorch.
 
-From 2.14 on, a backend is a subclass of `Backend`, which PyTorch puts into a process group. Before
-that, only `ProcessGroup` can be subclassed, so an adapter stands for the whole group.
+From 2.16 on, PyTorch gets a `Backend`, and puts it into a process group of its own. Older versions
+get an adapter that stands for the whole group. Before 2.14 there is no other way, since `Backend`
+cannot be subclassed. 2.14 and 2.15 wrap a backend's `Work` in one whose `is_completed` is never
+true, so they get the `Backend` only for a group that it shares with another.
 """
 
 import functools
 import re
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -27,8 +30,7 @@ if TYPE_CHECKING:
 TensorFuture = Future[list[Tensor]]
 
 _VERSION = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
-_NEEDS_ADAPTER = _VERSION < (2, 14)
-_PYTORCH_GLOBALS = vars(distributed_c10d)
+_HAS_BACKEND_CLASS = _VERSION >= (2, 14)
 
 
 def _too_old(feature: str, version: str) -> RuntimeError:
@@ -38,10 +40,10 @@ def _too_old(feature: str, version: str) -> RuntimeError:
     return kind(message)
 
 
-def _pytorch_frame(function: str) -> FrameType | None:
-    """Returns the innermost running call of that function of `torch.distributed`."""
+def _pytorch_frame(function: str, module: ModuleType = distributed_c10d) -> FrameType | None:
+    """Returns the innermost running call of a function of PyTorch's."""
     frame: FrameType | None = sys._getframe()
-    while frame and not (frame.f_globals is _PYTORCH_GLOBALS and frame.f_code.co_name == function):
+    while frame and not (frame.f_code.co_name == function and frame.f_globals is vars(module)):
         frame = frame.f_back
     return frame
 
@@ -57,32 +59,48 @@ class _Plugins(dict[str, Any]):
         return [name for name in self if name != "TIERCE"]
 
 
-def register(create: Callable[..., object]) -> None:
+def register(make: Callable[[Any], "Backend"]) -> None:
+    """`make` joins the group that PyTorch describes to it."""
+    create = functools.partial(_create, make)
     dist.Backend.register_backend("tierce", create, extended_api=True, devices=["cpu", "cuda"])
-    if _NEEDS_ADAPTER:
+    if not _HAS_BACKEND_CLASS:
         dist.Backend._plugins = _Plugins(dist.Backend._plugins.items())
 
 
-def check_request() -> None:
-    """Raises an error if this version cannot make the process group that is being asked for."""
+def _mixed_backends() -> str | None:
+    """Returns the backends of the group that is being made, if tierce is not the only one."""
+    # PyTorch does not tell a backend, and would silently drop the others in favour of an adapter.
+    frame = _pytorch_frame("_new_process_group_helper")
+    config = frame.f_locals.get("backend_config") if frame else None
+    if config is None or set(config.get_device_backend_map().values()) == {"tierce"}:
+        return None
+    return str(config)
+
+
+def _create(make: Callable[[Any], "Backend"], place: Any, options: object = None) -> Any:
+    """Joins a group, and returns a backend or an adapter for it, as this version needs."""
     if _VERSION < (2, 7):
         raise _too_old("tierce", "2.7")
-    # PyTorch would silently drop the other backend for the adapter, and does not say there is one.
-    if _NEEDS_ADAPTER and (frame := _pytorch_frame("_new_process_group_helper")):
-        config = frame.f_locals["backend_config"]
-        if set(config.get_device_backend_map().values()) != {"tierce"}:
-            raise _too_old(f'a group with tierce and another backend ("{config}")', "2.14")
+    if _VERSION >= (2, 16):
+        return make(place)
+    wants_checks = c10d.get_debug_level() == c10d.DebugLevel.DETAIL
+    if mixed := _mixed_backends():
+        if not _HAS_BACKEND_CLASS:
+            raise _too_old(f'the group "{mixed}", with another backend beside tierce,', "2.14")
+        if wants_checks:
+            raise _too_old(f'TORCH_DISTRIBUTED_DEBUG=DETAIL for the group "{mixed}"', "2.16")
+        return make(place)
+    if wants_checks:
+        # The program can run without them, and the library reports mismatched calls by itself.
+        skipped = _too_old("checking tierce's calls under TORCH_DISTRIBUTED_DEBUG=DETAIL", "2.16")
+        warnings.warn(str(skipped), stacklevel=2)
+    if not _HAS_BACKEND_CLASS:
+        _route_monitored_barrier()
+        _route_all_gather_out()
+    return ProcessGroup(make(place), place)
 
 
-def adapt(backend: "Backend", place: Any) -> object:
-    """Returns what this version takes from the function that creates a backend."""
-    if not _NEEDS_ADAPTER:
-        return backend
-    _route_monitored_barrier()
-    return ProcessGroup(backend, place)
-
-
-if TYPE_CHECKING or not _NEEDS_ADAPTER:
+if TYPE_CHECKING or _HAS_BACKEND_CLASS:
 
     class BackendBase(c10d.Backend):
         # On 2.14 and 2.15, reading the inherited properties recurses without end.
@@ -111,9 +129,11 @@ def future_of(promise: TensorFuture) -> TensorFuture:
 
 
 def check_receive_from_any_rank() -> None:
-    """`recv` returns the sender, which 2.14 and 2.15 do not ask a backend for. `irecv` works."""
-    if (2, 14) <= _VERSION < (2, 16) and _pytorch_frame("recv"):
-        raise _too_old("recv from any rank", "2.16")
+    """`recv` returns the sender, which the wrapper of 2.14 and 2.15 hides. `irecv` works."""
+    if not (2, 14) <= _VERSION < (2, 16) or not _pytorch_frame("recv"):
+        return
+    if (frame := _pytorch_frame("irecv")) and not isinstance(frame.f_locals["group"], ProcessGroup):
+        raise _too_old("recv from any rank, in a group with another backend,", "2.16")
 
 
 class _BlockingWork(dist.Work):
@@ -142,7 +162,9 @@ _DATA_KEYWORDS = (
 
 def _is_async(caller: FrameType) -> bool:
     """Where the options do not say, only the function of PyTorch that made them knows."""
-    return caller.f_globals is not _PYTORCH_GLOBALS or bool(caller.f_locals.get("async_op", True))
+    if caller.f_globals is not vars(distributed_c10d):
+        return True
+    return bool(caller.f_locals.get("async_op", True))
 
 
 def _options(caller: FrameType, shorthand: Sequence[str], *given: Any, **named: Any) -> Any:
@@ -158,13 +180,20 @@ def _options(caller: FrameType, shorthand: Sequence[str], *given: Any, **named: 
     if len(given) > len(names) or not named.keys() <= set(names[len(given) :]):
         raise TypeError(f"expected options, or {', '.join(names)}, after the tensors")
     named.update(zip(names, given, strict=False))
-    op = named.get("op") or dist.ReduceOp.SUM
+    op = named.get("op", dist.ReduceOp.SUM)
     return Options(
         asyncOp=_is_async(caller),
         timeout=NO_TIMEOUT if named.get("timeout") is None else named["timeout"],
         reduceOp=dist.ReduceOp(op) if type(op) is dist.ReduceOp.RedOpType else op,
         rootRank=named.get("root", 0),
     )
+
+
+def _check_hybrid_sharding(tensors: Sequence[Tensor]) -> None:
+    """After this allreduce, 2.7 would fail an assertion that has no message, on any backend."""
+    fsdp = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_collectives")
+    if fsdp and any(each.is_cpu for each in tensors) and _pytorch_frame("foreach_reduce", fsdp):
+        raise _too_old("FSDP2 with hybrid sharding on CPUs", "2.8")
 
 
 def _collective(name: str, count: int, *shorthand: str, takes_lists: bool = False) -> Any:
@@ -180,6 +209,8 @@ def _collective(name: str, count: int, *shorthand: str, takes_lists: bool = Fals
             data = [*arguments[:count], *(named.pop(key) for key in _DATA_KEYWORDS if key in named)]
             if takes_lists and any(isinstance(argument, Tensor) for argument in data):
                 data = [[argument] for argument in data]
+            if name == "allreduce" and _VERSION < (2, 8):
+                _check_hybrid_sharding(*data)
             arguments = (*data, _options(sys._getframe(1), shorthand, *arguments[count:], **named))
         return getattr(self._backend, name)(*arguments) or self._blocking_work
 
@@ -187,19 +218,26 @@ def _collective(name: str, count: int, *shorthand: str, takes_lists: bool = Fals
 
 
 class ProcessGroup(dist.ProcessGroup):
-    """The adapter. The inherited methods look for a backend in C++, and would find none."""
+    """The adapter. It calls the backend from Python, and returns the backend's own `Work`."""
 
     # PyTorch reads these from the result of `_get_backend`.
     supports_coalescing = False
     supports_splitting = False
 
     def __init__(self, backend: "Backend", place: Any) -> None:
-        super().__init__(place.group_rank, place.group_size)  # type: ignore[call-arg]
+        super().__init__(place.group_rank, place.group_size)
         self._backend = backend
+        self._rank: int = place.group_rank
+        self._size: int = place.group_size
         self._store = place.store
         self._name = place.group_id
         self._description = ""
         self._blocking_work = _BlockingWork()
+        if _HAS_BACKEND_CLASS:
+            # The methods that are not overridden here then find it.
+            self._set_default_backend(self.BackendType.CUSTOM)
+            for device in self._device_types:
+                self._register_backend(device, self.BackendType.CUSTOM, backend)
 
     barrier = _collective("barrier", 0)
     allreduce = _collective("allreduce", 1, "op", takes_lists=True)
@@ -211,6 +249,7 @@ class ProcessGroup(dist.ProcessGroup):
     reduce_scatter = _collective("reduce_scatter", 2, "op", takes_lists=True)
     alltoall = _collective("alltoall", 2)
     gather = _collective("gather", 2, "root", takes_lists=True)
+    gather_single = _collective("gather_single", 2)
     scatter = _collective("scatter", 2, "root", takes_lists=True)
 
     # These go by two names, according to the version.
@@ -246,6 +285,13 @@ class ProcessGroup(dist.ProcessGroup):
     def shutdown(self) -> None:
         self._backend.shutdown()
 
+    # `torch.compile` takes a subclass for an ordinary object, and can trace only Python's methods.
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
+
     def getBackendName(self) -> str:
         return self._backend.getBackendName()
 
@@ -272,8 +318,8 @@ class ProcessGroup(dist.ProcessGroup):
         return [torch.device("cpu"), torch.device("cuda")]
 
     def _get_backend(self, device: torch.device) -> Any:
-        """The adapter has a backend's methods, and PyTorch needs an answer for `device_id`."""
-        return self
+        """PyTorch asks for one when it is given a `device_id`. The adapter has its methods."""
+        return self._backend if _HAS_BACKEND_CLASS else self
 
     def _get_sequence_number_for_group(self) -> int:
         return self._backend._get_sequence_number_for_group()
@@ -301,3 +347,22 @@ def _route_monitored_barrier() -> None:
         return chosen.monitored_barrier(limit, wait_all_ranks)
 
     dist.monitored_barrier = monitored_barrier
+
+
+@functools.cache
+def _route_all_gather_out() -> torch.library.Library:
+    """Replaces the one functional collective that calls a method which C++ never passes to Python.
+
+    The replacement does the same for any backend, and lasts as long as the cache holds the library.
+    """
+
+    def all_gather_out(own: Tensor, size: int, group: Any, *, out: Tensor) -> Tensor:
+        if isinstance(group, str):
+            group = c10d._resolve_process_group(group)  # type: ignore[arg-type]
+        c10d._register_work(out, group._allgather_base(out, own.contiguous()))
+        return out
+
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    for device in "CPU", "CUDA":
+        library.impl("all_gather_into_tensor_out", all_gather_out, device)
+    return library
