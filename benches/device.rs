@@ -1,5 +1,6 @@
 //! tierce on a GPU beside its peers, in one run: the kernels beside a device-to-device copy, and
 //! with a GPU for each rank of one node, the allreduce beside plain NCCL. Start it with `tierce run`.
+//! An argument gives the largest size, in MiB.
 #![allow(unsafe_code)]
 
 #[allow(
@@ -45,8 +46,8 @@ fn report(ctx: &HeterParallelContext, what: &str, ours: f64, peer: &str, theirs:
 }
 
 /// On one rank, an average is a concat and a split, so two copies are its peer.
-fn kernels(ctx: &HeterParallelContext, stream: &Stream) -> Result<()> {
-    let bytes = 128 * MIB;
+fn kernels(ctx: &HeterParallelContext, stream: &Stream, mib: usize) -> Result<()> {
+    let bytes = mib * MIB;
     let [from, to] = [DeviceSlice::<u8>::zeros(stream, bytes)?, DeviceSlice::zeros(stream, bytes)?];
     let copies = time(ctx, || {
         for (to, from) in [(to.address(), from.address()), (from.address(), to.address())] {
@@ -62,7 +63,7 @@ fn kernels(ctx: &HeterParallelContext, stream: &Stream) -> Result<()> {
         let ours = time(ctx, || Ok(ctx.average(&mut tensors)?))?;
         report(
             ctx,
-            &format!("concat and split of 128 MiB in {count} tensors"),
+            &format!("concat and split of {mib} MiB in {count} tensors"),
             ours,
             "two copies",
             copies,
@@ -75,7 +76,7 @@ fn check(result: ncclResult_t) -> Result<()> {
     if result == ncclResult_t::ncclSuccess { Ok(()) } else { Err(format!("{result:?}").into()) }
 }
 
-fn one_node(ctx: &HeterParallelContext, stream: &Stream) -> Result<()> {
+fn one_node(ctx: &HeterParallelContext, stream: &Stream, largest: usize) -> Result<()> {
     let (mut id, mut communicator) = (nccl::ncclUniqueId { internal: [0; _] }, null_mut());
     // SAFETY: that library is NCCL, and each call fills one value. Without a configuration it blocks.
     let library = unsafe {
@@ -88,7 +89,7 @@ fn one_node(ctx: &HeterParallelContext, stream: &Stream) -> Result<()> {
         check(library.ncclCommInitRankConfig(&mut communicator, ranks, id, rank, null_mut()))?;
         std::mem::ManuallyDrop::new(library)
     };
-    for mib in [1, 4, 25, 128] {
+    for mib in [1, 4, 25, 128].into_iter().filter(|&mib| mib <= largest) {
         let mut data = DeviceSlice::<f32>::zeros(stream, mib * MIB / size_of::<f32>())?;
         let (address, len, raw) = (data.address(), data.len(), stream.as_raw().cast());
         let (dtype, op) = (ncclDataType_t::ncclFloat32, ncclRedOp_t::ncclSum);
@@ -113,5 +114,6 @@ fn main() -> Result<()> {
         let device = result::device::get(stream.device().ordinal() as i32)?;
         result::ctx::set_current(result::primary_ctx::retain(device)?)?;
     }
-    if ctx.world_size() == 1 { kernels(&ctx, &stream) } else { one_node(&ctx, &stream) }
+    let mib = std::env::args().find_map(|argument| argument.parse().ok()).unwrap_or(128);
+    if ctx.world_size() == 1 { kernels(&ctx, &stream, mib) } else { one_node(&ctx, &stream, mib) }
 }

@@ -1,9 +1,11 @@
 """Times PyTorch's allreduce of CUDA tensors on tierce, Gloo and NCCL, in turns within one run.
 
-Start it with `tierce run`. Ranks that share a GPU need different values of `NCCL_HOSTID`.
+Start it with `tierce run`. Ranks that share a GPU need different values of `NCCL_HOSTID`. An
+argument gives the largest size, in MiB.
 """
 
 import os
+import sys
 import time
 
 import torch
@@ -28,11 +30,11 @@ def median_microseconds(data: torch.Tensor, groups: list[dist.ProcessGroup]) -> 
     return (seconds[WARM_UP_TURNS:].median(dim=0).values * 1e6).tolist()
 
 
-def main() -> None:
+def main(largest: int = 64) -> None:
     torch.cuda.set_device(int(os.environ["RANK"]) % torch.cuda.device_count())
     dist.init_process_group("tierce")
     groups = [dist.new_group(backend=backend) for backend in BACKENDS]
-    for mib in [1, 4, 16, 64]:
+    for mib in (mib for mib in [1, 4, 16, 64] if mib <= largest):
         ours, *theirs = median_microseconds(torch.zeros(mib * MIB // 4, device="cuda"), groups)
         for peer, took in zip(BACKENDS[1:], theirs, strict=True):
             if dist.get_rank() == 0:
@@ -44,4 +46,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))
