@@ -98,7 +98,7 @@ fn under_torchrun() {
         "--nproc-per-node 3 --master-addr 127.0.0.1 --master-port {} --no-python",
         job.port.0
     );
-    assert_starts_three(&job, &mut installed("torch/bin/torchrun", &flags));
+    assert_starts_three(&job, &mut installed("torch-newest/bin/torchrun", &flags));
 }
 
 fn under_mpirun(program: &str, flags: &str) {
