@@ -22,7 +22,7 @@ choose_steps() {
 
 run_step() (
     set -e
-    # A process that outlived its step would otherwise keep the lock on the target folder.
+    # A process that outlived its step would otherwise keep the lock that checkout.sh takes.
     exec 3>&- 9>&-
     "step_$1"
 )
