@@ -1,7 +1,8 @@
 # Installs what the tests need, outside the checkout. Scripts source this from the repository's root.
 # Each function does nothing if its tool is already there.
 
-export TIERCE_TOOLS=${TIERCE_TOOLS:-$HOME/.cache/tierce-tools}
+TIERCE_TOOLS=$(realpath -m "${TIERCE_TOOLS:-$HOME/.cache/tierce-tools}")
+export TIERCE_TOOLS
 mkdir -p "$TIERCE_TOOLS"
 
 # Usage: install_debian PACKAGE...
