@@ -19,5 +19,6 @@ unoptimised() {
 # The options are those of scripts/test-python.
 test_backend() {
     build_wheel
-    scripts/test-python --wheel "$scratch"/wheel/*.whl "$@" --numprocesses 3
+    # Tests spend part of their time waiting, so there is one more worker than there are cores.
+    scripts/test-python --wheel "$scratch"/wheel/*.whl "$@" --numprocesses $(($(nproc) + 1))
 }
