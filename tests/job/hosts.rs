@@ -214,7 +214,7 @@ fn rank_0_reads_the_input_and_there_is_a_rank_for_each_gpu() {
     let text = all_succeed([shell
         .args(["-c", &line])
         .envs(machine.variables())
-        .env("STAND_IN_GPUS", "2")
+        .env("MOCK_GPU_COUNT", "2")
         .spawn_logged()]);
     assert_eq!(sorted_lines(&text[0]), ["[rank 0] 300000", "[rank 1] 0"]);
 }

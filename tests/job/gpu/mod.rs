@@ -40,7 +40,10 @@ static MOCK_LIBRARY: LazyLock<String> = LazyLock::new(|| {
 });
 
 /// The libraries that a job's ranks find. The mock's work is lazy, unless a job says otherwise.
-pub struct Machine(TempDir);
+pub struct Machine {
+    folder: TempDir,
+    is_complete: bool,
+}
 
 impl Machine {
     pub fn new() -> Self {
@@ -57,15 +60,16 @@ impl Machine {
                 std::os::unix::fs::symlink(&*MOCK_LIBRARY, folder.path().join(name)).unwrap();
             }
         }
-        Self(folder)
+        Self { folder, is_complete: missing.is_empty() }
     }
 
     pub fn variables(&self) -> [(&str, String); 4] {
-        let folder = self.0.path().display().to_string();
+        let folder = self.folder.path().display().to_string();
         let path = [folder.clone(), given("LD_LIBRARY_PATH")].join(":");
         [
             ("LD_LIBRARY_PATH", path.trim_end_matches(':').into()),
-            ("LD_PRELOAD", String::new()),
+            // Under `scripts/mock-gpu`, the preloaded mock would replace a missing library.
+            ("LD_PRELOAD", if self.is_complete { given("LD_PRELOAD") } else { String::new() }),
             ("MOCK_GPU_FOLDER", folder),
             ("MOCK_GPU_LAZY", "1".into()),
         ]
