@@ -93,7 +93,9 @@ def freeing(allocate: str, free: str, *flags: int) -> Callable[[], None]:
     return lambda: call(free, memory)
 
 
-def report(situation: str, calls: Calls, waits: Callable[[Callable[[], object]], bool]) -> list[str]:
+def report(
+    situation: str, calls: Calls, waits: Callable[[Callable[[], object]], bool]
+) -> list[str]:
     held = [name for name, work in calls.items() if waits(work)]
     free = [name for name in calls if name not in held]
     print(f"probe: {situation}, these wait: {', '.join(held) or 'none'}")

@@ -7,6 +7,7 @@ argument gives the largest size, in MiB.
 import os
 import sys
 import time
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,7 @@ BACKENDS = ("tierce", "gloo", "nccl")
 TURNS, WARM_UP_TURNS = 13, 2
 
 
-def median_microseconds(data: torch.Tensor, groups: list[dist.ProcessGroup]) -> list[float]:
+def median_microseconds(data: torch.Tensor, groups: list[Any]) -> list[float]:
     """For each group. A turn's time is its slowest rank's."""
     seconds = torch.zeros(TURNS, len(groups), dtype=torch.float64)
     for turn in range(TURNS):

@@ -346,7 +346,7 @@ fn a_split_classifier_resumes_on_fewer_ranks_with_the_same_losses() {
     let job = Job::of(|ctx| {
         let from = Some(PathBuf::from(given("FROM"))).filter(|from| from.exists());
         let [before, after] = split_classifier::train(&ctx, given("TO").as_ref(), from.as_deref())?;
-        println!("losses {before} {after} ");
+        println!("losses: {before} {after} ");
         Ok(())
     });
     let folder = tempdir().unwrap();
@@ -354,7 +354,7 @@ fn a_split_classifier_resumes_on_fewer_ranks_with_the_same_losses() {
     let losses = |nodes: &[usize], from, to| -> Vec<f32> {
         let printed = job.on(nodes).with("FROM", at(from)).with("TO", at(to)).succeeds().remove(0);
         printed
-            .split_once("losses ")
+            .split_once("losses: ")
             .unwrap()
             .1
             .split(' ')

@@ -55,9 +55,9 @@ def _alias(tensor: Tensor) -> Tensor:
     storage = tensor.untyped_storage()
     size = storage.nbytes()
     address = rt.mock_resolve(ctypes.c_size_t(storage.data_ptr()), ctypes.c_size_t(size))
-    storage = torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), size)
+    on_host = torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), size)
     alias = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    alias.set_(on_host, tensor.storage_offset(), tensor.shape, tensor.stride())
     return alias.conj() if tensor.is_conj() else alias
 
 
@@ -93,7 +93,9 @@ def _queue_copy(target: Tensor, source: Tensor) -> bool:
 
 def _with_tensors_for_numbers(op: Any, arguments: tuple[Any, ...]) -> list[Any]:
     """The dispatcher hands a kernel in Python a number where the schema has a tensor."""
-    is_float = bool(arguments) and torch.is_tensor(arguments[0]) and arguments[0].is_floating_point()
+    is_float = (
+        bool(arguments) and torch.is_tensor(arguments[0]) and arguments[0].is_floating_point()
+    )
 
     def convert(value: Any, parameter: Any) -> Any:
         if not isinstance(value, int | float | complex) or str(parameter.type) != "Tensor":
@@ -173,7 +175,7 @@ def _install() -> torch.library.Library | None:
 
 
 if __name__ == "__main__":
-    import mock_gpu  # noqa: F401, PLW0406 - under its own name, so that it is installed only once
+    import mock_gpu  # noqa: F401 - under its own name, so that it is installed only once
 
     del sys.argv[0]
     runpy.run_path(sys.argv[0], run_name="__main__")
