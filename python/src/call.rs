@@ -114,12 +114,24 @@ impl Call {
         outcome.map_err(|error| self.0.shared.exception(py, &error))
     }
 
-    /// Hands over what keeps its buffers alive. The caller must then keep their memory from reuse.
-    fn take_owners(&self) -> Vec<Py<PyAny>> {
-        match &mut *self.0.state() {
-            State::Running(running) => std::mem::take(&mut running.owners),
+    /// Hands over those owners of its buffers that `accepts`. The caller must then keep their memory
+    /// from being reused.
+    fn take_owners(&self, py: Python, accepts: &Bound<PyAny>) -> PyResult<Vec<Py<PyAny>>> {
+        let owners: Vec<_> = match &*self.0.state() {
+            State::Running(running) => running.owners.iter().map(|o| o.clone_ref(py)).collect(),
             State::Ended(_) => Vec::new(),
+        };
+        // Python code runs without the call's lock, which the library's threads take.
+        let mut taken = Vec::new();
+        for owner in owners {
+            if accepts.call1((&owner,))?.is_truthy()? {
+                taken.push(owner);
+            }
         }
+        if let State::Running(running) = &mut *self.0.state() {
+            running.owners.retain(|owner| !taken.iter().any(|other| other.is(owner)));
+        }
+        Ok(taken)
     }
 
     /// Has `Context.next_ended` give this token once the call has ended. Call it at most once.

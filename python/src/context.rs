@@ -185,9 +185,10 @@ impl Context {
     }
 
     /// Ends the process if a stream follows a failed call whose error the program has not been given.
-    fn exit_if_unacknowledged(&self) {
-        if let Some(pair) = &*self.0.slot() {
-            pair.collectives.exit_if_unacknowledged();
+    fn exit_if_unacknowledged(&self, py: Python) {
+        let pair = self.0.slot().clone();
+        if let Some(pair) = pair {
+            py.detach(move || pair.collectives.exit_if_unacknowledged());
         }
     }
 

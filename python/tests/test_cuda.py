@@ -76,10 +76,11 @@ def test_a_call_frees_its_tensors_without_a_further_call(job, gpu):
     job(body, nodes=(0, 0))
 
 
-def test_a_freed_input_is_not_reused_before_its_call_has_read_it(job, gpu):
+@pytest.mark.parametrize("lend", [torch.Tensor.detach, torch.from_dlpack], ids=["own", "foreign"])
+def test_a_freed_input_is_not_reused_before_its_call_has_read_it(job, gpu, lend):
     def body(rank):
         device = gpu(rank)
-        own, output = data(rank).to(device), torch.zeros(2 * LARGE, device=device)
+        own, output = lend(data(rank).to(device)), torch.zeros(2 * LARGE, device=device)
         zeros = torch.zeros_like(own)
         dist.all_reduce(zeros)
         torch.cuda.synchronize()
@@ -145,7 +146,7 @@ def lose_a_rank(job, gpu, tmp_path):
     def run(afterwards, code):
         def body(rank):
             tensor = data(rank).to(gpu(rank))
-            dist.broadcast(tensor.clone(), 0)
+            dist.all_reduce(tensor.clone())
             torch.cuda.synchronize()
             if rank == 2:
                 torch.cuda._sleep(FOR_MINUTES)

@@ -1,6 +1,7 @@
 """PyTorch's parallel wrappers end with the weights of training in one process."""
 
 import os
+from itertools import pairwise
 
 import pytest
 import torch
@@ -19,11 +20,14 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.testing import assert_close
 
 STEPS = 5
+# A layer this wide is too large for the route of short calls, and so goes through NCCL and the ring.
+WIDE = 128
 
 
-def network():
+def network(width=16):
     torch.manual_seed(0)
-    return nn.Sequential(*(part for _ in range(4) for part in (nn.Linear(16, 16), nn.Tanh())))
+    shapes = pairwise([16, width, width, width, 16])
+    return nn.Sequential(*(part for shape in shapes for part in (nn.Linear(*shape), nn.Tanh())))
 
 
 def batch(step, share=slice(None)):
@@ -45,6 +49,14 @@ def kind():
     return torch.get_default_device().type
 
 
+def assert_nccl_has_reduced():
+    """Only the mock counts calls."""
+    if kind() == "cuda" and "MOCK_GPU_LIBRARY" in os.environ:
+        from mock_gpu import rt
+
+        assert rt.mock_count(b"ncclReduceScatter") + rt.mock_count(b"ncclReduce") >= STEPS
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -56,9 +68,10 @@ def kind():
 )
 def test_ddp(on_each_device, options):
     def body(rank):
-        model = network()
+        model = network(WIDE)
         model[0].bias.data += rank
-        assert_close(train(DDP(model, **options), slice(rank, None, 4)), train(network()))
+        assert_close(train(DDP(model, **options), slice(rank, None, 4)), train(network(WIDE)))
+        assert_nccl_has_reduced()
 
     on_each_device(body)
 
@@ -97,7 +110,7 @@ def test_ddp_with_sparse_gradients(on_each_device):
 def test_fsdp2(on_each_device, shape, factor):
     def body(rank):
         names = ("replicate", "shard")[-len(shape) :]
-        model, mesh = network(), init_device_mesh(kind(), shape, mesh_dim_names=names)
+        model, mesh = network(WIDE), init_device_mesh(kind(), shape, mesh_dim_names=names)
         for module in *model[::2], model:
             fully_shard(module, mesh=mesh)
             if factor and VERSION < (2, 8):
@@ -105,7 +118,9 @@ def test_fsdp2(on_each_device, shape, factor):
             elif factor:
                 module.set_gradient_divide_factor(factor)
         with needs_pytorch(2, 8 if (kind(), shape) == ("cpu", (2, 2)) else 7):
-            assert_close(train(model, slice(rank, None, 4)), train(network()))
+            assert_close(train(model, slice(rank, None, 4)), train(network(WIDE)))
+        if shape == (2, 2):
+            assert_nccl_has_reduced()
 
     on_each_device(body)
 

@@ -149,9 +149,10 @@ impl Drop for Queue {
         match lock(&self.thread).take() {
             Some((sender, thread)) if self.membership.job.origin.is_here() => {
                 let _ = self.tally.wait(&self.membership, |counts| counts.finished);
+                // An old NCCL must be aborted while the thread that launched on it is alive.
+                self.gate.shut_down();
                 drop(sender);
                 let _ = thread.join();
-                self.gate.shut_down();
             }
             inherited => std::mem::forget(inherited),
         }

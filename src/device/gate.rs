@@ -2,129 +2,159 @@
 //!
 //! A kernel of NCCL's also ends when it is aborted, here or on another rank, and its output is then
 //! wrong. So the stream waits further, until the host confirms that every rank of the node has
-//! finished. After a failure it goes on only once the program has been given the error. A program
+//! finished. After a failure it goes on only once the program has been given an error. A program
 //! that waits for the stream can be given none, so its process is ended.
+//!
+//! Aborting NCCL waits for the whole device with the driver's lock held, and so for every closed
+//! gate in the process. So no abort comes before the first error has been given, and that error
+//! counts for all the calls that are then in flight, on any context.
 
 use super::{counters::Completion, nccl::Communicator};
 use crate::error::{Error, ErrorKind, Result};
 use std::{
     io::Write,
     sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
-    thread,
+    thread::{self, JoinHandle},
     time::Duration,
 };
 
 /// How long a program has to come for the error.
 const GRACE: Duration = Duration::from_secs(5);
 
+/// How many contexts have given their failure to the program. Its lock comes before a gate's.
+static ACKNOWLEDGED: Mutex<u64> = Mutex::new(0);
+static CHANGED: Condvar = Condvar::new();
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// A context has one. Its calls end in order, so at most one is launched and not yet confirmed.
 #[derive(Default)]
-pub(crate) struct Gate {
-    state: Mutex<State>,
-    acknowledged: Condvar,
-}
+pub(crate) struct Gate(Mutex<State>);
 
 #[derive(Default)]
 struct State {
+    /// What [`ACKNOWLEDGED`] was when the latest call began.
+    acknowledged_before: u64,
     unconfirmed: Option<Completion>,
     /// Whether the stream waits for that call's confirmation.
     is_closed: bool,
     failure: Option<Error>,
-    /// Whether the program has been given an error that fails the context.
+    /// Whether this context has given its failure to the program.
     is_acknowledged: bool,
-    /// Aborting it waits for the whole device, so that is put off while the gate is closed.
-    communicator: Option<Communicator>,
+    is_shutting_down: bool,
+    watchdog: Option<JoinHandle<()>>,
+}
+
+impl State {
+    fn may_open(&self, acknowledged: u64) -> bool {
+        self.is_acknowledged || acknowledged > self.acknowledged_before
+    }
 }
 
 impl Gate {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    /// A call on the device begins.
+    pub(crate) fn begin(&self) {
+        let acknowledged = *lock(&ACKNOWLEDGED);
+        let mut state = lock(&self.0);
+        if state.failure.is_none() {
+            state.acknowledged_before = acknowledged;
+        }
     }
 
     /// A started call has queued its last stage.
     pub(crate) fn expect(&self, completion: Option<Completion>) {
-        self.state().unconfirmed = completion;
+        lock(&self.0).unconfirmed = completion;
     }
 
     /// Makes the communication stream wait until the call that was launched last is confirmed.
     pub(crate) fn close(&self) -> Result<()> {
-        let mut state = self.state();
+        let mut state = lock(&self.0);
         if let Some(failure) = &state.failure {
             return Err(failure.clone());
         }
         let Some(completion) = state.unconfirmed.clone() else { return Ok(()) };
         state.is_closed = true;
-        // The driver may block, and `confirm` must not.
+        // The driver may block, and `open` must not.
         drop(state);
         completion.await_confirmation()
     }
 
-    /// The call has succeeded on every rank of the node.
-    pub(crate) fn confirm(&self) {
-        open(self.state());
+    /// Lets the stream go on. A call does so once it has succeeded on every rank of the node.
+    pub(crate) fn open(&self) {
+        let mut state = lock(&self.0);
+        state.is_closed = false;
+        if let Some(completion) = state.unconfirmed.take() {
+            completion.confirm();
+        }
     }
 
-    /// The call has failed. Its communicator is aborted as soon as the gate may open.
+    /// The call has failed. A thread of its own aborts the communicator, once the gate may open.
     pub(super) fn fail(self: &Arc<Self>, error: &Error, communicator: Communicator) {
-        let mut state = self.state();
+        let mut state = lock(&self.0);
         state.failure = Some(error.clone());
-        state.communicator = Some(communicator);
-        if !state.is_closed || state.is_acknowledged {
-            return open(state);
-        }
         let gate = self.clone();
-        let watchdog = thread::Builder::new().name("tierce-watchdog".into());
-        if watchdog.spawn(move || gate.end_process_unless_acknowledged(GRACE)).is_err() {
-            end_process(error);
+        let watch = move || {
+            gate.await_program();
+            gate.open();
+            drop(communicator);
+        };
+        match thread::Builder::new().name("tierce-watchdog".into()).spawn(watch) {
+            Ok(watchdog) => state.watchdog = Some(watchdog),
+            Err(_) if state.is_closed => end_process(error),
+            Err(_) => {}
         }
     }
 
-    /// The program is being given `error`.
-    #[cold]
-    pub(crate) fn acknowledge(&self, error: &Error) {
-        if error.kind() != ErrorKind::InvalidInput {
-            self.release();
-        }
-    }
-
-    /// The context is being dropped, so no error can be given any more, unless as this panic.
-    pub(crate) fn shut_down(&self) {
-        if thread::panicking() {
-            self.release();
-        }
-        self.end_process_unless_acknowledged(Duration::ZERO);
-    }
-
-    fn release(&self) {
-        let mut state = self.state();
-        state.is_acknowledged = true;
-        self.acknowledged.notify_all();
-        if state.failure.is_some() {
-            open(state);
-        }
-    }
-
-    fn end_process_unless_acknowledged(&self, grace: Duration) {
-        let waited =
-            self.acknowledged.wait_timeout_while(self.state(), grace, |s| !s.is_acknowledged);
-        let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+    /// Returns once the gate may open, or else ends the process.
+    fn await_program(&self) {
+        let waits = |acknowledged: &mut u64| {
+            let state = lock(&self.0);
+            !state.may_open(*acknowledged) && !state.is_shutting_down
+        };
+        let waited = CHANGED.wait_timeout_while(lock(&ACKNOWLEDGED), GRACE, waits);
+        let (acknowledged, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        let state = lock(&self.0);
         if let Some(failure) = &state.failure
             && state.is_closed
+            && !state.may_open(*acknowledged)
         {
             end_process(failure);
         }
     }
-}
 
-fn open(mut state: MutexGuard<'_, State>) {
-    let completion = state.unconfirmed.take();
-    let communicator = state.communicator.take();
-    state.is_closed = false;
-    if let Some(completion) = &completion {
-        completion.confirm();
+    /// The program is being given `error`. This returns once NCCL has been aborted.
+    #[cold]
+    pub(crate) fn acknowledge(&self, error: &Error) {
+        if error.kind() != ErrorKind::InvalidInput {
+            self.tell_watchdog(|state, acknowledged| {
+                *acknowledged += u64::from(!state.is_acknowledged);
+                state.is_acknowledged = true;
+            });
+        }
     }
-    drop(state);
-    drop(communicator);
+
+    /// The program will make no further call, so it can be given no error, unless as this panic.
+    pub(crate) fn shut_down(&self) {
+        self.tell_watchdog(|state, _| {
+            state.is_acknowledged |= thread::panicking();
+            state.is_shutting_down = state.failure.is_some();
+        });
+    }
+
+    fn tell_watchdog(&self, change: impl FnOnce(&mut State, &mut u64)) {
+        let watchdog = {
+            let mut acknowledged = lock(&ACKNOWLEDGED);
+            let mut state = lock(&self.0);
+            change(&mut state, &mut acknowledged);
+            state.watchdog.take()
+        };
+        CHANGED.notify_all();
+        if let Some(watchdog) = watchdog {
+            let _ = watchdog.join();
+        }
+    }
 }
 
 fn end_process(error: &Error) -> ! {

@@ -15,10 +15,19 @@ use crate::{
     topology::ROUND_BYTES,
     transport::{ActiveBoard, Peers, Traffic},
 };
-use std::{cell::Cell, sync::Arc, task::Poll};
+use std::{
+    cell::Cell,
+    sync::Arc,
+    task::Poll,
+    time::{Duration, Instant},
+};
 
 /// Room for the halves of one run, or of one stretch of a longer buffer, as `f32`.
 pub(super) const WIDE_BYTES: usize = 16 << 20;
+
+/// NCCL may notice that a rank has died before we do, and its error does not say which. So that
+/// error waits this long for the news of a loss.
+const LOSS_DELAY: Duration = Duration::from_secs(2);
 
 /// A call over the real transports.
 pub(crate) type LiveCall<'a, P> = Call<'a, Traffic<P>, ActiveBoard<'a, P>>;
@@ -181,32 +190,43 @@ impl Gpu {
     async fn wait_for<P: Peers>(
         &self,
         board: &ActiveBoard<'_, P>,
-        mut done: impl FnMut() -> Result<bool>,
+        done: impl FnMut() -> Result<bool>,
     ) -> Result<(), Fault> {
-        self.until(board, || {
-            // NCCL's error comes before the end of a kernel that it stops, so it is read second.
-            let is_done = done()?;
-            if let NodeLink::Nccl(communicator) = &self.link {
-                communicator.is_ready()?;
-            }
-            Ok(is_done)
-        })
-        .await?;
+        let communicator = match &self.link {
+            NodeLink::Nccl(communicator) => Some(communicator),
+            NodeLink::Unsettled | NodeLink::ThroughHost => None,
+        };
+        self.until(board, communicator, done).await?;
         if self.shared.get() { board.check_no_abort() } else { Ok(()) }
     }
 
+    /// Waits until `done` says so, and the communicator is ready.
     pub(super) async fn until<P: Peers>(
         &self,
         board: &ActiveBoard<'_, P>,
+        communicator: Option<&Communicator>,
         mut done: impl FnMut() -> Result<bool>,
     ) -> Result<(), Fault> {
-        retry(|| match done()? {
-            true => Poll::Ready(Ok(())),
-            false => board.await_device(self.shared.get()),
+        let nccl_error = retry(|| {
+            // NCCL's error comes before the end of a kernel that it stops, so it is read second.
+            let is_done = done()?;
+            match communicator.map_or(Ok(true), Communicator::is_ready) {
+                Ok(true) if is_done => Poll::Ready(Ok(None)),
+                Ok(_) => board.await_device(self.shared.get()),
+                Err(error) => Poll::Ready(Ok(Some(error))),
+            }
         })
         .await?;
         board.note_progress();
-        Ok(())
+        let Some(error) = nccl_error else { return Ok(()) };
+        let since = Instant::now();
+        retry(|| {
+            if since.elapsed() < LOSS_DELAY {
+                return board.await_device(true);
+            }
+            Poll::Ready(Err(error.clone().into()))
+        })
+        .await
     }
 
     /// Ends once the operations are on the stream. On a node of one rank there is nothing to do.
@@ -217,7 +237,7 @@ impl Gpu {
     ) -> Result<(), Fault> {
         let NodeLink::Nccl(communicator) = &self.link else { return Ok(()) };
         communicator.launch(operations)?;
-        self.until(board, || communicator.is_ready()).await
+        self.until(board, Some(communicator), || Ok(true)).await
     }
 }
 

@@ -98,7 +98,7 @@ impl Gpu {
         }
         let communicator = Communicator::start(nccl, &self.comm, id, me, cards.len())?;
         self.shared.set(true);
-        self.until(board, || communicator.is_ready()).await?;
+        self.until(board, Some(&communicator), || Ok(true)).await?;
         Ok(NodeLink::Nccl(communicator))
     }
 }

@@ -35,6 +35,8 @@ static thread_local struct {
 
 static int version() { return setting("MOCK_GPU_NCCL", 22809); }
 
+static string closed_sockets() { return getenv("MOCK_GPU_FOLDER") + string("/closed"); }
+
 static void begin_job(State& state) {
     static thread_local const auto storage = std::make_shared<char>();
     if (version() < 22700) state.job = storage;
@@ -141,9 +143,12 @@ int ncclCommGetAsyncError(Communicator communicator, int* result) {
     MAY_FAIL(SYSTEM_ERROR);
     State& state = **communicator;
     if (!has_joined(state) || state.is_launching) *result = IN_PROGRESS;
-    else *result = is_chosen("MOCK_GPU_FAIL", "operation") ? SYSTEM_ERROR : SUCCESS;
+    else *result = is_chosen("MOCK_GPU_FAIL", "operation") || exists(closed_sockets()) ? SYSTEM_ERROR : SUCCESS;
     return SUCCESS;
 }
+
+// Fails every communicator, as a dying process can before its other sockets have closed.
+void mock_close_sockets() { put(closed_sockets(), ""); }
 
 int ncclCommCount(Communicator communicator, int* count) {
     MAY_FAIL(SYSTEM_ERROR);

@@ -47,8 +47,8 @@ class Group:
         with _profiled(name):
             if options.asyncOp or limit is not None or plan.is_on_gpu:
                 work = self._start(name, plan, limit, is_collective=True)
+                self.completer.start()
                 if options.asyncOp:
-                    self.completer.start()
                     return work
                 work.wait()
                 return None
@@ -128,7 +128,8 @@ class Group:
             self.context.drain(_GRACE_IN_FAILURE if is_failing else grace)
         finally:
             self.completer.stop()
-        if is_failing:
+        # A future's error, such as DDP's, reaches the program without the library's knowledge.
+        if isinstance(sys.exc_info()[1], RuntimeError):
             self.context.acknowledge()
         self.context.exit_if_unacknowledged()
 

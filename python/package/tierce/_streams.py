@@ -18,6 +18,11 @@ def raw(stream: torch.cuda.Stream) -> tuple[int, int]:
     return stream.device.index, stream.cuda_stream
 
 
+def is_from_allocator(tensor: torch.Tensor) -> bool:
+    """`record_stream` does nothing for memory that another library lends, as through DLPack."""
+    return tensor.untyped_storage().resizable()
+
+
 @functools.cache
 def private_stream(ordinal: int) -> PrivateStream:
     return PrivateStream(ordinal)

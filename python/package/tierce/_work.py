@@ -13,7 +13,7 @@ from torch.futures import Future
 from ._compat import future_of
 from ._native import Call
 from ._plan import Plan
-from ._streams import current_stream, on_private_stream, raw
+from ._streams import current_stream, is_from_allocator, on_private_stream, raw
 
 if TYPE_CHECKING:
     from ._group import Group
@@ -129,7 +129,7 @@ class Work(dist.Work):
         self._group.context.order_before(raw(stream))
         # The stream now follows the calls, so PyTorch's allocator can guard their memory.
         for call in self._calls:
-            for tensor in call.take_owners():
+            for tensor in call.take_owners(is_from_allocator):
                 tensor.record_stream(stream)
         try:
             for call in self._calls:

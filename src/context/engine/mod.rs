@@ -151,6 +151,7 @@ impl Engine {
         if readiness.as_ref().is_err_and(|error| error.kind() == ErrorKind::InvalidInput) {
             return self.refuse(signature, CAPTURING);
         }
+        gate.begin();
         let mut kept = self.gpu.take();
         let outcome = job.log(|| {
             self.run(signature, true, async |call| {
@@ -166,7 +167,7 @@ impl Engine {
                     tally.launched();
                 }
                 gpu.finish(call.board, completion.as_ref()).await?;
-                gate.confirm();
+                gate.open();
                 Ok(())
             })
         });
@@ -175,7 +176,16 @@ impl Engine {
             gpu.abandon(&gate, error, buffers);
         }
         self.gpu = kept;
-        outcome
+        // This waits for the abort, which `run` could not, since it had not begun.
+        outcome.inspect_err(|error| self.acknowledge_if_blocking(error))
+    }
+
+    /// A blocking call's error goes straight to the program.
+    #[cold]
+    fn acknowledge_if_blocking(&self, error: &Error) {
+        if !self.fittings.tally.is_running() {
+            self.fittings.gate.acknowledge(error);
+        }
     }
 
     /// The others must still hear of a refused call: if theirs differs, they would wait in vain.
@@ -226,7 +236,7 @@ impl Engine {
             let call = traffic.call.get();
             traffic.peers.span("calls", call.name(), &call.describe(true), start);
         }
-        outcome
+        outcome.inspect_err(|error| self.acknowledge_if_blocking(error))
     }
 }
 

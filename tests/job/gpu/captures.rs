@@ -41,7 +41,11 @@ fn calls_on_another_stream_disturb_no_capture() {
         let data = compute.hold(vec![1i32; LEN])?;
         let received = compute.hold(vec![0i32; LEN])?;
         let (ranks, other) = (ctx.world_size(), ctx.rank() ^ 1);
-        // The first call allocates too, and makes the communicator.
+        // NCCL's own threads make the communicator, and are not ours to relax. Without NCCL, the
+        // first call and its allocations fall within the capture.
+        if ctx.node_count() < ranks {
+            ctx.all_reduce(&mut compute.hold(vec![1i32; LEN])?, Sum)?;
+        }
         let (_sent, received) = capturing.capture(|| {
             let sums = ctx.start_all_reduce(data, Sum).wait()?;
             Ok::<_, tierce::Error>(ctx.start_send_recv(sums, other, received, other).wait()?)
@@ -49,6 +53,7 @@ fn calls_on_another_stream_disturb_no_capture() {
         assert!(received.to_vec()? == [ranks as i32; LEN]);
         Ok(())
     });
-    succeeds_each_way(&job.on(&[2]));
-    succeeds_each_way(&job.on(&[2, 2]));
+    for ranks in [&[2][..], &[1, 1], &[2, 2]] {
+        succeeds_each_way(&job.on(ranks));
+    }
 }

@@ -1,11 +1,11 @@
 //! A rank that dies inside NCCL, after the others have let their streams follow the call.
 
-use super::{Computed, Machine, each_way, succeeds_each_way};
+use super::{Computed, Machine, each_way, mock, needs_mock, succeeds_each_way};
 use crate::{
     harness::{Job, Process, all_fail_with, all_succeed, given},
     table::Memory,
 };
-use rustix::process::Signal;
+use rustix::process::{Signal, getpid, kill_process};
 use std::time::Duration;
 use tierce::{DeviceSlice, HeterParallelContext, Pending, ReduceOp::Sum, Result};
 
@@ -22,16 +22,15 @@ struct StalledSum {
 impl StalledSum {
     fn start(ctx: &HeterParallelContext) -> Result<Self> {
         let compute = Computed::on(ctx)?;
-        let mut data = compute.hold(vec![1; LEN])?;
-        // The first call allocates, which may wait for the device.
-        ctx.broadcast(&mut data, 0)?;
+        let data = compute.hold(vec![1; LEN])?;
+        // The first such call allocates and connects, which may wait for the device.
+        ctx.all_reduce(&mut compute.hold(vec![1; LEN])?, Sum)?;
         let is_last = ctx.rank() + 1 == ctx.world_size();
         let release = is_last.then(|| Box::new(compute.stall()) as Box<dyn FnOnce()>);
         // SAFETY: `data` outlives the call, and is read only through the stream that follows it.
         let alias = unsafe { DeviceSlice::from_raw_parts(&compute.0, data.address(), LEN, ()) };
         let pending = ctx.start_all_reduce(alias, Sum);
         ctx.wait_comm(&compute.0)?;
-        println!("launched");
         Ok(Self { compute, data, pending, release })
     }
 }
@@ -51,6 +50,7 @@ fn lose_a_rank(job: &Job, check: impl Fn(Vec<Process>)) {
 fn a_program_that_asks_for_the_outcome_gets_the_error_and_goes_on() {
     let job = Job::of(|ctx| {
         let mut sum = StalledSum::start(&ctx)?;
+        println!("launched");
         let error = match ctx.rank() {
             0 => sum.pending.wait().unwrap_err().error,
             _ => ctx.barrier().unwrap_err(),
@@ -65,9 +65,49 @@ fn a_program_that_asks_for_the_outcome_gets_the_error_and_goes_on() {
 }
 
 #[test]
+fn one_error_lets_go_of_the_streams_behind_every_context() {
+    let job = Job::of(|ctx| {
+        let group = ctx.group(&[0, 1, 2])?;
+        let mut data = Computed::on(&ctx)?.hold(vec![0; LEN])?;
+        group.all_reduce(&mut data, Sum)?;
+        let first = StalledSum::start(&ctx)?;
+        data.set_stream(&first.compute.0)?;
+        let second = group.start_all_reduce(data, Sum);
+        group.wait_comm(&first.compute.0)?;
+        println!("launched");
+        assert_eq!(first.pending.wait().unwrap_err().error.ranks(), [2]);
+        ctx.synchronize_compute(&first.compute.0)?;
+        assert_eq!(second.wait().unwrap_err().error.ranks(), [2]);
+        Ok(())
+    });
+    lose_a_rank(&job, |ranks| drop(all_succeed(ranks)));
+}
+
+#[test]
+fn a_rank_whose_death_nccl_notices_first_is_still_the_one_named() {
+    let job = Job::of(|ctx| {
+        let sum = StalledSum::start(&ctx)?;
+        if ctx.rank() == 1 {
+            ctx.recv(&mut [0u8], 0)?;
+            mock::<u8, ()>("mock_close_sockets", 0);
+            std::thread::sleep(Duration::from_millis(100));
+            kill_process(getpid(), Signal::KILL).unwrap();
+        }
+        ctx.send(&[0u8], 1)?;
+        Ok(sum.pending.wait().map(drop)?)
+    });
+    if !needs_mock() {
+        let machine = Machine::new();
+        let mut ranks = machine.runs(&job.on(&[2])).start();
+        all_fail_with([ranks.remove(0)], &["RankLost [1]"]);
+    }
+}
+
+#[test]
 fn a_program_that_does_not_ask_is_ended_before_it_sees_a_wrong_sum() {
     let job = Job::of(|ctx| {
         let sum = StalledSum::start(&ctx)?;
+        println!("launched");
         if ctx.rank() > 0 {
             // Rank 1 aborts its kernel on this error, and that can let rank 0's end.
             return Ok(sum.pending.wait().map(drop)?);
