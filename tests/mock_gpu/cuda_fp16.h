@@ -28,9 +28,9 @@ struct __half {
 };
 
 inline float __half2float(__half half) {
-    const int exponent = half.bits >> 10 & 31, fraction = half.bits & 1023;
-    const float finite = exponent ? ldexpf(1024 + fraction, exponent - 25) : ldexpf(fraction, -24);
-    const float magnitude = exponent < 31 ? finite : fraction ? NAN : INFINITY;
+    const unsigned exponent = half.bits >> 10 & 31, fraction = half.bits & 1023;
+    const float normal = __uint_as_float((exponent < 31 ? exponent + 112 : 255) << 23 | fraction << 13);
+    const float magnitude = exponent ? normal : fraction * 0x1p-24f;
     return half.bits >> 15 ? -magnitude : magnitude;
 }
 
@@ -38,8 +38,9 @@ inline __half __float2half_rn(float value) {
     const unsigned sign = std::signbit(value) ? 0x8000 : 0;
     const float magnitude = fabsf(value);
     if (!(magnitude < 65520)) return {(unsigned short)(value != value ? 0x7fff : sign | 0x7c00)};
-    // A fraction that rounds up to 2048 carries into the exponent.
-    const int exponent = magnitude < 0x1p-14f ? -14 : ilogbf(magnitude);
-    const unsigned steps = nearbyintf(ldexpf(magnitude, 10 - exponent));
-    return {(unsigned short)(sign | (((exponent + 14) << 10) + steps))};
+    // Between 0.5 and 1, floats are as far apart as subnormal halves, so this sum does the rounding.
+    if (magnitude < 0x1p-14f) return {(unsigned short)(sign | (__float_as_uint(magnitude + 0.5f) & 2047))};
+    // Ties go to even, and a fraction that rounds up carries into the exponent.
+    const unsigned bits = __float_as_uint(magnitude) - (112u << 23);
+    return {(unsigned short)(sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13)};
 }

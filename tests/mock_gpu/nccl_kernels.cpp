@@ -4,7 +4,6 @@
 
 #include <cstdio>
 #include <fstream>
-#include <sstream>
 
 #include "cuda_fp16.h"
 #include "nccl.h"
@@ -20,9 +19,10 @@ void put(const string& path, const string& bytes) {
 bool exists(const string& path) { return access(path.c_str(), F_OK) == 0; }
 
 string get(const string& path) {
-    std::ostringstream bytes;
-    bytes << std::ifstream(path).rdbuf();
-    return bytes.str();
+    std::ifstream file(path, std::ios::ate);
+    string bytes(file.tellg(), 0);
+    file.seekg(0).read(bytes.data(), bytes.size());
+    return bytes;
 }
 
 template <class T, class Read, class Write>

@@ -113,7 +113,8 @@ fn buffers_of_several_runs_and_rounds_are_right() {
     let job = Job::of(|ctx| {
         table::check::<f16>(&ctx, &Computed::on(&ctx)?, 17_000_001 / ctx.world_size(), &[Avg])
     });
-    succeeds_each_way(&job.on(&[2]));
+    // Only the route between nodes reuses memory across streams, so one way serves for a single node.
+    Machine::new().runs(&job.on(&[2])).succeeds();
     succeeds_each_way(&job.on(&[2, 1]));
 }
 
