@@ -88,7 +88,8 @@ def start(tmp_path):
 def test_the_example_trains_under_tierce_run():
     command = shutil.which("tierce", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     assert command, "the wheel has not installed the command"
-    printed = succeeds(command, "run", "--layout", "1,1", "--", sys.executable, EXAMPLE)
+    python = [sys.executable, *(["-m", "mock_gpu"] if "MOCK_GPU_LIBRARY" in os.environ else [])]
+    printed = succeeds(command, "run", "--layout", "1,1", "--", *python, EXAMPLE)
     assert float(printed.split("loss ")[-1]) < 0.1
 
 

@@ -77,8 +77,10 @@ def test_ddp(on_each_device, options):
 
 
 @pytest.mark.parametrize("hook", ["fp16", "PowerSGD"])
-def test_ddp_with_a_communication_hook(job, hook):
+def test_ddp_with_a_communication_hook(on_each_device, hook):
     def body(rank):
+        # Wherever there is a GPU, PowerSGD takes the tensors to be on one.
+        torch.cuda.is_available = lambda: kind() == "cuda"
         model = DDP(network())
         if hook == "fp16":
             model.register_comm_hook(None, default_hooks.fp16_compress_hook)
@@ -87,7 +89,7 @@ def test_ddp_with_a_communication_hook(job, hook):
             model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
         assert_close(train(model, slice(rank, None, 4)), train(network()), atol=1e-3, rtol=0)
 
-    job(body)
+    on_each_device(body)
 
 
 def test_ddp_with_sparse_gradients(on_each_device):
