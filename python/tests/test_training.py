@@ -79,8 +79,9 @@ def test_ddp(on_each_device, options):
 @pytest.mark.parametrize("hook", ["fp16", "PowerSGD"])
 def test_ddp_with_a_communication_hook(on_each_device, hook):
     def body(rank):
-        # Wherever there is a GPU, PowerSGD takes the tensors to be on one.
-        torch.cuda.is_available = lambda: kind() == "cuda"
+        if kind() == "cpu":
+            # Wherever there is a GPU, PowerSGD takes the tensors to be on one.
+            torch.cuda.is_available = lambda: False
         model = DDP(network())
         if hook == "fp16":
             model.register_comm_hook(None, default_hooks.fp16_compress_hook)
