@@ -40,6 +40,9 @@ struct Inner {
     renewals: AtomicU64,
     /// With how many of this trainer's pushes had been applied before it was pulled.
     latest: Mutex<Option<(Parameters, u64)>>,
+    /// Held while waiting for `latest`. A mutex is not fair, so a thread that pulls in a loop would
+    /// otherwise take that again before a waiting one has woken.
+    next_in_line: Mutex<()>,
     first_step: u64,
 }
 
@@ -76,6 +79,7 @@ impl Trainer {
             on_errand: Mutex::default(),
             renewals: AtomicU64::new(0),
             latest: Mutex::default(),
+            next_in_line: Mutex::default(),
             first_step,
         })))
     }
@@ -151,7 +155,9 @@ impl Trainer {
     pub fn pull_dense(&self) -> Result<Parameters> {
         let (outbox, seen) = (&self.0.outbox, self.0.renewals.load(Relaxed));
         let wanted = outbox.applied();
+        let next_in_line = lock(&self.0.next_in_line);
         let mut latest = self.turn(&self.0.latest)?;
+        drop(next_in_line);
         let is_new = self.0.renewals.load(Relaxed) != seen;
         if let Some((shared, _)) = latest.as_ref().filter(|copy| is_new && copy.1 >= wanted) {
             return Ok(shared.clone());
