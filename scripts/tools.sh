@@ -41,7 +41,8 @@ install_crate() {
     if [ ! -x "$folder/bin/$1" ]; then
         # Optimising these tools would take longer than all their runs.
         env -u CARGO_TARGET_DIR CARGO_PROFILE_DEV_DEBUG=false \
-            cargo install -q --debug --locked --root "$folder" "$1@$2"
+            cargo install -q --debug --locked --root "$folder" "$1@$2" \
+            --config 'profile.dev.package."*".opt-level=0'
     fi
     PATH=$folder/bin:$PATH
 }

@@ -163,4 +163,6 @@ int cudaDeviceGetAttribute(int* value, int attribute, int) {
     }
     return SUCCESS;
 }
+
+int cuDeviceGetAttribute(int* value, int attribute, int device) { return cudaDeviceGetAttribute(value, attribute, device); }
 }

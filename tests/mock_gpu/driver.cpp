@@ -49,6 +49,13 @@ int cuStreamCreateWithPriority(Stream* stream, unsigned flags, int) {
     return SUCCESS;
 }
 
+int cuStreamCreate(Stream* stream, unsigned flags) { return cuStreamCreateWithPriority(stream, flags, 0); }
+
+int cuCtxSynchronize() {
+    wait_for_device();
+    return SUCCESS;
+}
+
 int cuStreamDestroy_v2(Stream stream) {
     LOCK_DRIVER();
     delete stream;
@@ -70,7 +77,6 @@ int cuStreamQuery(Stream stream) {
 
 int cuStreamWaitEvent(Stream stream, Event* event, unsigned) {
     ENTER(UNKNOWN);
-    require(bool(event->position.queue), "an event is recorded before it is waited for");
     return is_chosen("MOCK_GPU_IGNORE", "stream") ? SUCCESS : wait_for_event(stream, event);
 }
 
@@ -153,6 +159,9 @@ int cuMemcpyDtoHAsync_v2(void* to, Address from, size_t bytes, Stream stream) {
 
 int cuMemcpyHtoDAsync_v2(Address to, const void* from, size_t bytes, Stream stream) {
     ENTER(UNKNOWN);
-    return copy(stream, "from_host", [=] { memcpy(resolve(to, bytes), from, bytes); });
+    if (is_pinned(from)) return copy(stream, "from_host", [=] { memcpy(resolve(to, bytes), from, bytes); });
+    // Pageable memory has been read when the call returns.
+    const auto staged = std::make_shared<std::string>((const char*)from, bytes);
+    return copy(stream, "from_host", [=] { memcpy(resolve(to, bytes), staged->data(), bytes); });
 }
 }

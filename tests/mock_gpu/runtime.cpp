@@ -131,7 +131,7 @@ int cudaStreamQuery(Stream stream) {
 
 int cudaStreamWaitEvent(Stream stream, const Event* event, unsigned) {
     ENTER_RUNTIME();
-    return event->position.queue ? wait_for_event(stream, event) : SUCCESS;
+    return wait_for_event(stream, event);
 }
 
 int cudaEventCreate(Event** event) {

@@ -24,6 +24,7 @@ int record_event(Event* event, Stream stream) {
 }
 
 int wait_for_event(Stream stream, const Event* event) {
+    if (!event->position.queue) return SUCCESS;
     require(!event->is_captured, "a capture stays on one stream, which is all that the mock knows");
     if (Graph* graph = capture_of(stream)) return invalidate(graph, CAPTURE_ISOLATION);
     return enqueue(stream, [position = event->position] { return demand(position); });

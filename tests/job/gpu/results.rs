@@ -1,6 +1,6 @@
 //! What the collectives compute on device memory, and by which route.
 
-use super::{Computed, Machine, needs_mock, on_real_gpu, succeeds_each_way, with_host_ids};
+use super::{Computed, Machine, needs_mock, succeeds_each_way, with_host_ids};
 use crate::{
     harness::{Job, given},
     reference::Sample,
@@ -213,9 +213,5 @@ fn a_stream_of_cudarcs_converts() {
         assert_eq!(data.to_vec()?, [1; 3]);
         Ok(())
     });
-    if on_real_gpu() {
-        succeeds_each_way(&job.on(&[1, 1]));
-    } else {
-        crate::harness::skip("it needs a GPU");
-    }
+    succeeds_each_way(&job.on(&[1, 1]));
 }
