@@ -10,7 +10,7 @@
     missing_docs,
     nonstandard_style
 )]
-#[path = "../src/device/nccl/bindings.rs"]
+#[path = "../src/cuda/nccl/bindings.rs"]
 mod nccl;
 
 use cudarc::driver::{result, sys};

@@ -18,7 +18,7 @@ mod checkpoint;
 mod collectives;
 mod context;
 mod control;
-mod device;
+mod cuda;
 mod element;
 mod error;
 mod files;
@@ -35,7 +35,7 @@ pub use context::{
     Buffer, BufferMut, Envelope, Failed, HeterParallelContext, HostSlice, Options, Pending, Scope,
     Store,
 };
-pub use device::{Device, DeviceSlice, Stream};
+pub use cuda::{Device, DeviceSlice, Stream};
 pub use element::{Element, ReduceOp, Reduction, Wire};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};

@@ -1,7 +1,7 @@
 //! Which GPU a context uses. It is opened only when something asks for it.
 
 use crate::{
-    device::{Device, Stream},
+    cuda::{Device, Stream},
     error::Result,
 };
 use std::sync::{Mutex, PoisonError};

@@ -1,7 +1,7 @@
 //! What a call can take as its data.
 
 use crate::{
-    device::{DeviceSlice, Region, Span},
+    cuda::{DeviceSlice, Region, Span},
     element::{Bytes, DType, Element},
     error::Result,
 };

@@ -4,7 +4,7 @@ use super::buffer::{Input, Output};
 use crate::{
     collectives::{Fault, Step, Trouble, retry},
     control::Membership,
-    device::{CAPTURING, Event, Region, Shuttle, Span},
+    cuda::{CAPTURING, Event, Region, Shuttle, Span},
     error::{Error, Result},
     observe::Meter,
     topology::Rank,

@@ -3,7 +3,7 @@
 use super::HeterParallelContext;
 use crate::{
     control::{HOOK_PERIOD, Membership},
-    device::Gate,
+    cuda::Gate,
     error::{Error, Result},
 };
 use std::{

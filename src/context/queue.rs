@@ -3,7 +3,7 @@
 use super::engine::{Engine, Fittings};
 use crate::{
     control::{HOOK_PERIOD, Membership, spawn_background},
-    device::Gate,
+    cuda::Gate,
     error::{Error, ErrorKind, Result},
 };
 use std::{

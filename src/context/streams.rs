@@ -2,7 +2,7 @@
 
 use super::HeterParallelContext;
 use crate::{
-    device::{CAPTURING, Device, Stream},
+    cuda::{CAPTURING, Device, Stream},
     error::{Error, Result},
 };
 

@@ -1,6 +1,6 @@
 //! Averages gradients in buckets, behind the backward pass.
 
-use super::roster::agree;
+use super::agreement::agree;
 use crate::{BufferMut, Element, Error, HeterParallelContext, Pending, ReduceOp, Result};
 use std::{collections::HashSet, fmt, marker::PhantomData, ops::Range, sync::Arc};
 

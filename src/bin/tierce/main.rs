@@ -4,8 +4,6 @@ mod bench;
 mod bytes;
 mod doctor;
 mod flags;
-// Only the command launches, so the library's public API does not carry this layer.
-#[path = "../../launch/mod.rs"]
 mod launch;
 mod reshard;
 
@@ -75,8 +73,8 @@ enum Command {
         #[arg(long)]
         count_gpus: bool,
     },
-    #[command(name = launch::KEEPER_ARGUMENT, hide = true)]
-    Keep,
+    #[command(name = launch::REAPER_ARGUMENT, hide = true)]
+    Reap,
 }
 
 fn main() -> ExitCode {
@@ -102,7 +100,7 @@ fn main() -> ExitCode {
             finish(std::io::stdout().write_all(&script))
         }
         Command::Agent { count_gpus } => finish(launch::serve(count_gpus)),
-        Command::Keep => finish(launch::keep()),
+        Command::Reap => finish(launch::reap()),
     }
 }
 

@@ -4,7 +4,7 @@ use super::Engine;
 use crate::{
     collectives::{Collective, Shape, Shares, Signature, Task},
     context::BufferMut,
-    device::Span,
+    cuda::Span,
     element::{Element, ReduceOp, scale},
     error::Result,
     topology::ROUND_BYTES,

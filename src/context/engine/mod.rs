@@ -11,7 +11,7 @@ use super::{
 use crate::{
     collectives::{Call, Collective, Fault, Signature, Task, Workspace},
     control::{ContextId, Membership, Seat},
-    device::{CAPTURING, Device, Gate, Gpu, LiveCall, Region},
+    cuda::{CAPTURING, Device, Gate, Gpu, LiveCall, Region},
     element::{Reducer, Wire},
     error::{Error, ErrorKind, Result},
     topology::{Layout, MAX_NODE_RANKS, Rank, Sizes},

@@ -9,8 +9,8 @@ use super::{
 use crate::{
     BufferMut, Element, Error, HeterParallelContext, ReduceOp, Result,
     train::{
+        agreement::agree,
         closure::{BoxError, guarded},
-        roster::agree,
     },
 };
 use std::{collections::VecDeque, fmt, marker::PhantomData, thread};

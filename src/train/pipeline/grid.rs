@@ -1,7 +1,7 @@
 //! A job's ranks as a grid, with a context along each axis.
 
 use super::{Axis, GridShape, shape::AXES};
-use crate::{Error, HeterParallelContext, Result, train::roster::agree};
+use crate::{Error, HeterParallelContext, Result, train::agreement::agree};
 
 /// This rank's place in a grid of data × pipeline × model degrees.
 ///

@@ -5,13 +5,13 @@ use super::{
     bindings::{NCCL_VERSION_CODE, ncclComm_t, ncclConfig_t, ncclResult_t, ncclUniqueId},
     library::nccl,
 };
-use crate::{device::Stream, error::Result, topology::LocalRank};
+use crate::{cuda::Stream, error::Result, topology::LocalRank};
 use std::{
     cell::Cell,
     ptr::{null, null_mut},
 };
 
-pub(in crate::device) struct Communicator {
+pub(in crate::cuda) struct Communicator {
     pub(super) nccl: &'static Nccl,
     pub(super) stream: Stream,
     /// NCCL's own thread may write it while the communicator is being made, so it must not move.
@@ -117,7 +117,7 @@ impl Drop for Communicator {
 mod tests {
     use super::*;
     use crate::{
-        device::{Device, DeviceSlice, nccl::Math},
+        cuda::{Device, DeviceSlice, nccl::Math},
         element::{DType, ReduceOp},
     };
 

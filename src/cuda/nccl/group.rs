@@ -6,7 +6,7 @@ use super::{
     library::nccl,
 };
 use crate::{
-    device::Span,
+    cuda::Span,
     element::{DType, ReduceOp},
     error::Result,
     topology::LocalRank,
@@ -14,7 +14,7 @@ use crate::{
 
 /// An operation on a type, as NCCL names them.
 #[derive(Clone, Copy)]
-pub(in crate::device) struct Math {
+pub(in crate::cuda) struct Math {
     dtype: Type,
     size: usize,
     op: Op,
@@ -50,7 +50,7 @@ impl Math {
 }
 
 /// An open group. An operation on no bytes is left out, by every rank that takes part in it.
-pub(in crate::device) struct Group<'a>(pub(super) &'a Communicator);
+pub(in crate::cuda) struct Group<'a>(pub(super) &'a Communicator);
 
 macro_rules! queue {
     ($group:expr, $span:expr, $function:ident($($argument:expr),*)) => {{

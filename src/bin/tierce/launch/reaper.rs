@@ -1,10 +1,10 @@
 //! A small process that kills the job when its agent ends, even by `SIGKILL`.
 //!
-//! The keeper leads the process group of every rank, and so of their children too. It reads the ranks'
+//! The reaper leads the process group of every rank, and so of their children too. It reads the ranks'
 //! numbers from a pipe that only the agent can write to. When that closes, it kills the group and
 //! those that have left it.
 
-use super::family::{Family, MARK};
+use super::process_tree::{MARK, ProcessTree};
 use rustix::process::{
     Pid, Signal, getpgrp, getpid, kill_current_process_group, kill_process_group,
 };
@@ -16,15 +16,15 @@ use std::{
 use tokio::signal::unix::{SignalKind, signal};
 
 /// The subcommand that must call [`keep`].
-pub const KEEPER_ARGUMENT: &str = "keep-job";
+pub const REAPER_ARGUMENT: &str = "reap-job";
 
 /// The signals that the launcher passes on to the group.
 pub(super) const RELAYED: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
 
-/// The keeper's whole life.
-pub fn keep() -> io::Result<()> {
+/// The reaper's whole life.
+pub fn reap() -> io::Result<()> {
     if getpgrp() != getpid() {
-        return Err(io::Error::other("only `tierce run` starts a keeper"));
+        return Err(io::Error::other("only `tierce run` starts a reaper"));
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let _context = runtime.enter();
@@ -32,29 +32,29 @@ pub fn keep() -> io::Result<()> {
         // The handler stays installed, which is all that is needed to outlive the signal.
         drop(signal(SignalKind::from_raw(relayed.as_raw()))?);
     }
-    let mut family = Family::of(getpid());
+    let mut tree = ProcessTree::of(getpid());
     io::stdout().write_all(b"\n")?;
     for line in io::stdin().lines().map_while(Result::ok) {
-        family.iter_mut().for_each(|family| family.learn(&line));
+        tree.iter_mut().for_each(|tree| tree.learn(&line));
     }
-    family.iter_mut().for_each(Family::kill);
+    tree.iter_mut().for_each(ProcessTree::kill);
     Ok(kill_current_process_group(Signal::KILL)?)
 }
 
 /// The agent's end. Dropping it kills the job.
-pub(super) struct Keeper {
+pub(super) struct Reaper {
     process: Child,
-    family: Option<Family>,
+    tree: Option<ProcessTree>,
 }
 
-impl Keeper {
+impl Reaper {
     pub fn start() -> io::Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
-        command.arg(KEEPER_ARGUMENT).process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());
+        command.arg(REAPER_ARGUMENT).process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());
         let process = command.spawn()?;
-        let mut keeper = Self { family: Family::of(Pid::from_child(&process)), process };
-        keeper.process.stdout.take().map_or(Ok(()), |mut ready| ready.read_exact(&mut [0]))?;
-        Ok(keeper)
+        let mut reaper = Self { tree: ProcessTree::of(Pid::from_child(&process)), process };
+        reaper.process.stdout.take().map_or(Ok(()), |mut ready| ready.read_exact(&mut [0]))?;
+        Ok(reaper)
     }
 
     /// Starts a rank that cannot outlive the agent.
@@ -63,32 +63,32 @@ impl Keeper {
         mut command: tokio::process::Command,
     ) -> io::Result<tokio::process::Child> {
         command.process_group(self.group().as_raw_pid());
-        command.envs(self.family.as_ref().map(|family| (MARK, family.mark())));
+        command.envs(self.tree.as_ref().map(|tree| (MARK, tree.mark())));
         let rank = command.spawn()?;
-        let line = self.family.as_mut().and_then(|family| family.adopt(rank.id()?));
+        let line = self.tree.as_mut().and_then(|tree| tree.adopt(rank.id()?));
         if let (Some(line), Some(pipe)) = (line, &mut self.process.stdin) {
-            // If the keeper has been killed, the agent can still end the job.
+            // If the reaper has been killed, the agent can still end the job.
             let _ = pipe.write_all(line.as_bytes());
         }
         Ok(rank)
     }
 
-    /// The keeper is not reaped before it is dropped, so this number cannot pass to another group.
+    /// The reaper is not reaped before it is dropped, so this number cannot pass to another group.
     fn group(&self) -> Pid {
         Pid::from_child(&self.process)
     }
 
     pub fn signal(&mut self, signal: Signal) {
         // Strays come first, while the parents that they are found by still live.
-        self.family.iter_mut().for_each(|family| family.signal_strays(signal));
+        self.tree.iter_mut().for_each(|tree| tree.signal_strays(signal));
         // This fails only if the whole group has ended.
         let _ = kill_process_group(self.group(), signal);
     }
 }
 
-impl Drop for Keeper {
+impl Drop for Reaper {
     fn drop(&mut self) {
-        self.family.iter_mut().for_each(Family::kill);
+        self.tree.iter_mut().for_each(ProcessTree::kill);
         let _ = kill_process_group(self.group(), Signal::KILL);
         let _ = self.process.wait();
     }

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     Result,
     files::{Dtype, Format, Tensor, TensorFile, header, replace},
-    train::roster::share,
+    train::agreement::share,
 };
 use std::{
     collections::{BTreeMap, HashMap},

@@ -1,7 +1,7 @@
 //! Finds NCCL, and checks its version.
 
 use super::bindings::{Library, ncclResult_t, ncclUniqueId};
-use crate::{device::driver::failure, error::Result};
+use crate::{cuda::driver::failure, error::Result};
 use std::{
     ffi::{CStr, c_char},
     ptr::null_mut,
@@ -13,9 +13,9 @@ const NAME: &str = "libnccl.so.2";
 /// Earlier ones cannot be relied on to abort a communicator that is still being made.
 const OLDEST: i32 = 21_800;
 
-pub(in crate::device) type UniqueId = [u8; size_of::<ncclUniqueId>()];
+pub(in crate::cuda) type UniqueId = [u8; size_of::<ncclUniqueId>()];
 
-pub(in crate::device) struct Nccl(pub(super) Library);
+pub(in crate::cuda) struct Nccl(pub(super) Library);
 
 /// Calls NCCL. A missing symbol and a failure are both errors that name the function. `Ok(false)`
 /// means that the call is still in progress.
@@ -23,7 +23,7 @@ macro_rules! nccl {
     ($nccl:expr, $function:ident($($argument:expr),*)) => {
         match &$nccl.0.$function {
             Ok(function) => $nccl.check(stringify!($function), function($($argument),*)),
-            Err(cause) => Err($crate::device::driver::failure(format!("NCCL is incomplete: {cause}"))),
+            Err(cause) => Err($crate::cuda::driver::failure(format!("NCCL is incomplete: {cause}"))),
         }
     };
 }
@@ -79,7 +79,7 @@ impl Nccl {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::device::nccl::bindings::NCCL_VERSION_CODE;
+    use crate::cuda::nccl::bindings::NCCL_VERSION_CODE;
 
     #[test]
     #[ignore = "needs the real NCCL on LD_LIBRARY_PATH, which .ci/run provides"]

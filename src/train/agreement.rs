@@ -1,4 +1,4 @@
-//! Has all ranks reach one verdict on what they were given.
+//! Has all ranks check that they were given the same settings.
 
 use crate::{Error, ErrorKind, HeterParallelContext, ReduceOp, Result};
 

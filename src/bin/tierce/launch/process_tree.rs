@@ -61,25 +61,25 @@ impl Identity {
     }
 }
 
-/// The ranks, the keeper's group, whatever bears the mark, and the descendants of all these.
-pub(super) struct Family {
-    keeper: Identity,
+/// The ranks, the reaper's group, whatever bears the mark, and the descendants of all these.
+pub(super) struct ProcessTree {
+    reaper: Identity,
     /// A process stays a member once it has been seen to be one.
     known: HashSet<Identity>,
 }
 
-impl Family {
+impl ProcessTree {
     /// `None` if `/proc` is missing, or numbers the processes of another namespace.
-    pub fn of(keeper: Pid) -> Option<Self> {
+    pub fn of(reaper: Pid) -> Option<Self> {
         let own = fs::read_link("/proc/self").ok()?;
-        let keeper = Process::read(keeper.as_raw_pid())?.identity;
+        let reaper = Process::read(reaper.as_raw_pid())?.identity;
         (own.to_str()?.parse() == Ok(getpid().as_raw_pid()))
-            .then(|| Self { keeper, known: HashSet::new() })
+            .then(|| Self { reaper, known: HashSet::new() })
     }
 
     /// The value of [`MARK`].
     pub fn mark(&self) -> String {
-        format!("{}.{}", self.keeper.pid, self.keeper.started)
+        format!("{}.{}", self.reaper.pid, self.reaper.started)
     }
 
     /// Takes in a rank that has not been reaped. Gives a line for [`Self::learn`].
@@ -96,10 +96,10 @@ impl Family {
         self.known.extend(rank);
     }
 
-    /// Signals those that a signal to the keeper's group would miss.
+    /// Signals those that a signal to the reaper's group would miss.
     pub fn signal_strays(&mut self, signal: Signal) {
         let members = self.members();
-        let strays = members.iter().filter(|member| member.group != self.keeper.pid);
+        let strays = members.iter().filter(|member| member.group != self.reaper.pid);
         strays.for_each(|stray| stray.identity.signal(signal));
     }
 
@@ -116,14 +116,14 @@ impl Family {
         }
     }
 
-    /// Without the keeper.
+    /// Without the reaper.
     fn members(&mut self) -> Vec<Process> {
-        let (keeper, mark) = (self.keeper, format!("{MARK}={}", self.mark()));
+        let (reaper, mark) = (self.reaper, format!("{MARK}={}", self.mark()));
         let younger = Process::all().filter(|process| {
-            process.identity.started >= keeper.started && process.identity != keeper
+            process.identity.started >= reaper.started && process.identity != reaper
         });
         let (mut members, mut others): (Vec<_>, Vec<_>) = younger.partition(|process| {
-            process.group == keeper.pid
+            process.group == reaper.pid
                 || self.known.contains(&process.identity)
                 || process.has_variable(&mark)
         });

@@ -32,9 +32,9 @@ pub(super) fn library() -> Result<&'static Library> {
 /// Calls the driver, and gives its code unchecked. It fails if the driver lacks the function.
 macro_rules! cuda_code {
     ($function:ident($($argument:expr),*)) => {
-        $crate::device::driver::library().and_then(|driver| match &driver.$function {
+        $crate::cuda::driver::library().and_then(|driver| match &driver.$function {
             Ok(function) => Ok(function($($argument),*)),
-            Err(cause) => Err($crate::device::driver::failure(format!(
+            Err(cause) => Err($crate::cuda::driver::failure(format!(
                 "the CUDA driver is incomplete: {cause}"
             ))),
         })
@@ -45,8 +45,8 @@ pub(super) use cuda_code;
 /// Calls the driver with `$device` current, or with no device. An error names the function.
 macro_rules! cuda {
     ($function:ident($($argument:expr),*)) => {
-        $crate::device::driver::cuda_code!($function($($argument),*))
-            .and_then(|code| $crate::device::driver::check(stringify!($function), code))
+        $crate::cuda::driver::cuda_code!($function($($argument),*))
+            .and_then(|code| $crate::cuda::driver::check(stringify!($function), code))
     };
     ($device:expr, $($call:tt)*) => {
         $device.while_current(|| cuda!($($call)*))

@@ -1,6 +1,6 @@
 //! The signals that stop a job, and the limit on descriptors.
 
-use super::keeper::RELAYED;
+use super::reaper::RELAYED;
 use rustix::process::{Resource, Signal, getrlimit, setrlimit};
 use std::io;
 use tokio::{

@@ -5,21 +5,21 @@
 
 mod agent;
 mod blame;
-mod family;
 mod hostfile;
-#[path = "../topology/hostlist.rs"]
+#[path = "../../../topology/hostlist.rs"]
 mod hostlist;
-mod keeper;
 mod output;
 mod placement;
 mod plan;
+mod process_tree;
 mod protocol;
+mod reaper;
 mod remote;
 mod signals;
 mod supervisor;
 
 pub use agent::{AGENT_ARGUMENT, serve};
-pub use keeper::{KEEPER_ARGUMENT, keep};
 pub use placement::Placement;
 pub use plan::{Launch, Options, Variable};
+pub use reaper::{REAPER_ARGUMENT, reap};
 pub use supervisor::Failure;

@@ -1,9 +1,9 @@
 //! Runs one host's ranks for a launcher, and kills them when it no longer hears from it.
 
 use super::{
-    keeper::Keeper,
     output::Sink,
     protocol::{Assignment, BEAT, Facts, GREETING, Order, Report, VERSION, Variables, line},
+    reaper::Reaper,
     signals,
 };
 use rustix::process::Signal;
@@ -96,13 +96,13 @@ impl Host {
         mut orders: UnboundedReceiver<Order>,
     ) -> io::Result<bool> {
         signals::make_room_for(assignment.ranks.len());
-        let (mut keeper, mut signals) = (Keeper::start()?, signals::listen()?);
+        let (mut reaper, mut signals) = (Reaper::start()?, signals::listen()?);
         let (mut ranks, mut relays, (input, inputs)) =
             (JoinSet::new(), JoinSet::new(), unbounded_channel());
         let mut inputs = Some(inputs);
         for &(rank, ref variables) in &assignment.ranks {
             let mut child = match command(assignment, rank, variables)
-                .and_then(|command| keeper.spawn(command))
+                .and_then(|command| reaper.spawn(command))
             {
                 Ok(child) => child,
                 Err(cause) => {
@@ -133,26 +133,26 @@ impl Host {
 
         let (mut clock, mut silence) = (interval(BEAT), Duration::ZERO);
         clock.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
-        let mut keeper = Some(keeper);
+        let mut reaper = Some(reaper);
         while !(ranks.is_empty() && relays.is_empty()) {
-            keeper.take_if(|_| ranks.is_empty());
+            reaper.take_if(|_| ranks.is_empty());
             tokio::select! {
                 order = orders.recv() => {
                     silence = Duration::ZERO;
                     match order {
                         Some(Order::Signal(raw)) => {
                             let signal = Signal::from_named_raw(raw);
-                            keeper.iter_mut().zip(signal).for_each(|(keeper, signal)| keeper.signal(signal));
+                            reaper.iter_mut().zip(signal).for_each(|(reaper, signal)| reaper.signal(signal));
                         }
                         Some(Order::Input(bytes)) => drop(input.send(bytes)),
-                        Some(Order::Kill) => keeper = None,
+                        Some(Order::Kill) => reaper = None,
                         Some(_) => {}
                         None => return Ok(false),
                     }
                 }
-                Some(signal) = signals.recv() => keeper.iter_mut().for_each(|keeper| keeper.signal(signal)),
+                Some(signal) = signals.recv() => reaper.iter_mut().for_each(|reaper| reaper.signal(signal)),
                 Some(_) = ranks.join_next() => {}
-                // A process that escaped the keeper may hold a pipe for ever.
+                // A process that escaped the reaper may hold a pipe for ever.
                 ended = timeout(PIPE_PATIENCE / 2, relays.join_next()), if ranks.is_empty() => {
                     if ended.is_err() && self.sink.has_been_idle_for(PIPE_PATIENCE) {
                         break;

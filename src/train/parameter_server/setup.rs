@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     Error, HeterParallelContext, Result,
-    train::roster::{agree, share},
+    train::agreement::{agree, share},
 };
 use std::path::PathBuf;
 
