@@ -14,32 +14,38 @@
 #[cfg(not(all(target_os = "linux", target_endian = "little", target_pointer_width = "64")))]
 compile_error!("tierce runs on 64-bit little-endian Linux");
 
+mod algorithms;
+mod api;
+mod bootstrap;
 mod checkpoint;
-mod collectives;
-mod context;
 mod control;
 mod cuda;
 mod element;
+mod engine;
 mod error;
 mod files;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
+mod net;
 mod observe;
+mod op;
+mod sync;
 mod topology;
 mod train;
 mod transport;
 
+#[doc(hidden)]
+pub use api::binding;
+pub use api::{Envelope, Failed, HeterParallelContext, Pending, Scope, Store};
+pub use bootstrap::Options;
 pub use checkpoint::{Resharding, Shard};
-pub use context::{
-    Buffer, BufferMut, Envelope, Failed, HeterParallelContext, HostSlice, Options, Pending, Scope,
-    Store,
-};
 pub use cuda::{Device, DeviceSlice, Stream};
 pub use element::{Element, ReduceOp, Reduction, Wire};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use observe::Counters;
+pub use op::{Buffer, BufferMut, HostSlice};
 pub use topology::ParallelStrategy;
 pub use train::{
     Activation, Axis, Block, BlockPlan, BoxError, Edge, Fill, Gradient, GradientBuckets, Grid,

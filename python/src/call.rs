@@ -1,125 +1,120 @@
 //! A started call. It lets go of its tensors when it ends, whether or not Python still holds it.
 
 use crate::{
-    context::Shared,
-    interrupt,
-    ledger::{Kind, TICK},
-    request::{Outcome, Started},
+    group::Group,
+    interrupt::{self, TICK},
+    queue::NUDGE,
 };
 use pyo3::prelude::*;
 use std::{
-    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
-    task::{Poll, Wake, Waker},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    task::{Wake, Waker},
     time::{Duration, Instant},
 };
+use tierce::binding::{CompletionQueue, Request};
 
 #[pyclass(frozen, module = "tierce._native")]
-pub struct Call(Arc<Tracker>);
+pub struct Call {
+    request: Request,
+    group: Arc<Group>,
+    tracker: Arc<Tracker>,
+}
 
 struct Tracker {
-    shared: Arc<Shared>,
-    kind: Kind,
-    state: Mutex<State>,
-    ended: Condvar,
+    queue: Arc<CompletionQueue>,
+    /// `None` once the call has ended.
+    running: Mutex<Option<Running>>,
 }
 
-enum State {
-    Running(Running),
-    Ended(Outcome),
-}
-
+#[derive(Default)]
 struct Running {
-    call: Started,
     /// What keeps its buffers alive.
     owners: Vec<Py<PyAny>>,
-    /// Its end is to be reported under this.
+    /// What goes into the queue at its end.
     token: Option<u64>,
-    /// Whether Python has dropped its handle.
-    is_orphan: bool,
+    /// How often Ctrl-C had been pressed when it came to be watched.
+    presses: usize,
 }
 
 impl Tracker {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn outcome_within(&self, limit: Duration) -> Option<Outcome> {
-        let is_running = |state: &mut State| matches!(state, State::Running(..));
-        let waited = self.ended.wait_timeout_while(self.state(), limit, is_running);
-        match &*waited.unwrap_or_else(PoisonError::into_inner).0 {
-            State::Running(..) => None,
-            State::Ended(outcome) => Some(outcome.clone()),
-        }
+    fn running(&self) -> MutexGuard<'_, Option<Running>> {
+        self.running.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 /// This runs on the library's threads, so it must never need the interpreter's lock.
 impl Wake for Tracker {
     fn wake(self: Arc<Self>) {
-        let (waker, mut state) = (Waker::from(self.clone()), self.state());
-        let State::Running(running) = &mut *state else { return };
-        let mut context = std::task::Context::from_waker(&waker);
-        let Poll::Ready(outcome) = running.call.as_mut().poll(&mut context) else { return };
-        let token = running.token;
-        let leaves_garbage = running.is_orphan && !running.owners.is_empty();
-        *state = State::Ended(outcome);
-        self.ended.notify_all();
-        self.shared.ledger.announce(|entries| {
-            *entries.open(self.kind) -= 1;
-            entries.watched -= usize::from(token.is_some());
-            entries.ended.extend(token);
-            entries.has_garbage |= leaves_garbage;
-        });
+        let running = self.running().take();
+        if let Some(token) = running.and_then(|running| running.token) {
+            self.queue.push(token);
+        }
     }
 }
 
 impl Call {
-    pub fn new(shared: Arc<Shared>, kind: Kind, call: Started, owners: Vec<Py<PyAny>>) -> Self {
-        *shared.ledger.entries().open(kind) += 1;
-        let state =
-            Mutex::new(State::Running(Running { call, owners, token: None, is_orphan: false }));
-        let tracker = Arc::new(Tracker { shared, kind, state, ended: Condvar::new() });
-        tracker.wake_by_ref();
-        Self(tracker)
+    pub fn new(request: Request, group: Arc<Group>, owners: Vec<Py<PyAny>>) -> Self {
+        let running = Mutex::new(Some(Running { owners, ..Running::default() }));
+        let tracker = Arc::new(Tracker { queue: group.queue.clone(), running });
+        let waker = Waker::from(tracker.clone());
+        if request.notify(&waker).is_some() {
+            waker.wake();
+        }
+        Self { request, group, tracker }
     }
 }
 
+/// Tensors that another thread drops are freed only once some thread takes the interpreter's lock.
+/// With the handle gone, the program's own threads may never do so.
 impl Drop for Call {
     fn drop(&mut self) {
-        if let State::Running(running) = &mut *self.0.state() {
-            running.is_orphan = true;
+        if self.request.outcome().is_none()
+            && let Some(running) = self.tracker.running().as_mut().filter(|r| !r.owners.is_empty())
+        {
+            running.token.get_or_insert(NUDGE);
         }
     }
 }
 
 #[pymethods]
 impl Call {
-    /// Waits up to `limit`, or without one until the call has ended. Says whether it has.
+    /// Waits up to `limit`, or without one until the call has ended. Returns whether it has.
     fn ends_within(&self, py: Python, limit: Option<Duration>) -> PyResult<bool> {
-        let (start, limit) = (Instant::now(), limit.unwrap_or(Duration::MAX));
-        self.0.shared.check_origin()?;
-        let mut has_ended = self.0.outcome_within(Duration::ZERO).is_some();
+        let start = Instant::now();
+        let limit = limit.unwrap_or(Duration::MAX);
+        let mut has_ended = self.request.ends_within(Duration::ZERO);
         while !has_ended && let Some(left) = limit.checked_sub(start.elapsed()) {
-            has_ended = py.detach(|| self.0.outcome_within(left.min(TICK)).is_some());
+            has_ended = py.detach(|| self.request.ends_within(left.min(TICK)));
             if !has_ended {
-                self.0.shared.check_signals(py)?;
+                self.group.check_signals(py)?;
             }
+        }
+        if has_ended {
+            // The library wakes the tracker only after it has given the outcome.
+            self.tracker.wake_by_ref();
         }
         Ok(has_ended)
     }
 
-    /// Raises the error of a call that has failed. Gives the sender of a receive that has ended.
+    /// Waits for a message, which is timed only from here on.
+    fn wait_for_message(&self, py: Python) -> PyResult<()> {
+        if self.request.outcome().is_none() {
+            self.request.time_out_after(self.group.open()?.timeout());
+        }
+        self.ends_within(py, None).map(drop)
+    }
+
+    /// Raises the error of a call that has failed. Returns the sender of a receive that has ended.
     fn check(&self, py: Python) -> PyResult<Option<usize>> {
-        let outcome = self.0.outcome_within(Duration::ZERO).unwrap_or(Ok(None));
-        outcome.map_err(|error| self.0.shared.exception(py, &error))
+        self.request.outcome().unwrap_or(Ok(None)).map_err(|error| self.group.exception(py, &error))
     }
 
     /// Hands over those owners of its buffers that `accepts`. The caller must then keep their memory
     /// from being reused.
     fn take_owners(&self, py: Python, accepts: &Bound<PyAny>) -> PyResult<Vec<Py<PyAny>>> {
-        let owners: Vec<_> = match &*self.0.state() {
-            State::Running(running) => running.owners.iter().map(|o| o.clone_ref(py)).collect(),
-            State::Ended(_) => Vec::new(),
+        let owners: Vec<_> = match &*self.tracker.running() {
+            Some(running) => running.owners.iter().map(|owner| owner.clone_ref(py)).collect(),
+            None => Vec::new(),
         };
         // Python code runs without the call's lock, which the library's threads take.
         let mut taken = Vec::new();
@@ -128,23 +123,33 @@ impl Call {
                 taken.push(owner);
             }
         }
-        if let State::Running(running) = &mut *self.0.state() {
+        if let Some(running) = &mut *self.tracker.running() {
             running.owners.retain(|owner| !taken.iter().any(|other| other.is(owner)));
         }
         Ok(taken)
     }
 
-    /// Has `Context.next_ended` give this token once the call has ended. Call it at most once.
+    /// Has the queue give this token once the call has ended. Call it at most once.
     fn watch(&self, token: u64) {
         interrupt::count_presses();
-        match &mut *self.0.state() {
-            State::Running(running) => self.0.shared.ledger.announce(|entries| {
-                if entries.watched == 0 {
-                    entries.presses = interrupt::presses();
-                }
-                entries.watched += usize::from(running.token.replace(token).is_none());
-            }),
-            State::Ended(_) => self.0.shared.ledger.announce(|e| e.ended.push_back(token)),
+        match &mut *self.tracker.running() {
+            Some(running) => {
+                running.token = Some(token);
+                running.presses = interrupt::presses();
+            }
+            None => self.tracker.queue.push(token),
         }
+        self.request.hurry();
+    }
+
+    /// Calls it off if Ctrl-C has been pressed since it came to be watched, and is to end the program.
+    fn cancel_if_interrupted(&self, py: Python) -> PyResult<()> {
+        let presses = self.tracker.running().as_ref().map(|running| running.presses);
+        if presses.is_some_and(|presses| presses != interrupt::presses())
+            && interrupt::ends_the_program(py)?
+        {
+            py.detach(|| self.request.cancel(interrupt::REASON));
+        }
+        Ok(())
     }
 }

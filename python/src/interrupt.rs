@@ -7,8 +7,11 @@ use std::{
     cell::Cell,
     ptr::{null, null_mut},
     sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    time::Duration,
 };
 
+/// How often a wait looks for Ctrl-C.
+pub const TICK: Duration = Duration::from_millis(100);
 pub const REASON: &str = "it was interrupted";
 
 thread_local! {

@@ -1,6 +1,6 @@
 //! Joins on another thread, so that Python's can serve the store and see Ctrl-C.
 
-use crate::{DistBackendError, ledger::TICK};
+use crate::{DistBackendError, interrupt::TICK};
 use pyo3::prelude::*;
 use std::{
     error::Error,

@@ -2,10 +2,11 @@
 
 mod call;
 mod context;
+mod group;
 mod interrupt;
 mod join;
-mod ledger;
 mod memory;
+mod queue;
 mod request;
 
 pyo3::import_exception!(torch.distributed, DistBackendError);
@@ -13,5 +14,7 @@ pyo3::import_exception!(torch.distributed, DistBackendError);
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use super::{call::Call, context::Context, memory::PrivateStream, request::Request};
+    use super::{
+        call::Call, context::Context, memory::PrivateStream, queue::Queue, request::Request,
+    };
 }

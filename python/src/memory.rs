@@ -7,27 +7,25 @@ use std::{
     collections::BTreeMap,
     sync::{Mutex, PoisonError},
 };
-use tierce::{Device, DeviceSlice, Element, HostSlice, Result, Stream};
+use tierce::{
+    Device, Result, Stream,
+    binding::{DType, RawBuffer},
+};
 
 /// An address, a number of elements, and what keeps them alive. `_plan.py` has checked that they
 /// are valid and aligned, and that a call's input and output do not overlap.
 ///
-/// Its buffers own nothing, so whoever makes a call keeps the owner until the call has ended.
+/// Its buffer owns nothing, so whoever makes a call keeps the owner until the call has ended.
 #[derive(FromPyObject)]
-pub struct Memory(usize, usize, Option<Py<PyAny>>);
+pub struct Memory(usize, usize, Py<PyAny>);
 
 impl Memory {
-    pub fn on_host<T: Element>(&self) -> HostSlice<T> {
+    pub fn buffer(&self, dtype: DType, stream: Option<&Stream>) -> RawBuffer {
         // SAFETY: see the type. As with any backend, users leave a tensor alone during its call.
-        unsafe { HostSlice::from_raw_parts(self.0 as *mut T, self.1, ()) }
+        unsafe { RawBuffer::new(dtype, self.0, self.1, stream) }
     }
 
-    pub fn on_device<T: Element>(&self, stream: &Stream) -> DeviceSlice<T> {
-        // SAFETY: as above.
-        unsafe { DeviceSlice::from_raw_parts(stream, self.0 as u64, self.1, ()) }
-    }
-
-    pub fn into_owner(self) -> Option<Py<PyAny>> {
+    pub fn into_owner(self) -> Py<PyAny> {
         self.2
     }
 }

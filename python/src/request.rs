@@ -1,139 +1,118 @@
-//! What Python can ask of a context, and the library's call for each request.
+//! What Python can ask of a context, by PyTorch's names for operations and types.
 
 use pyo3::{exceptions::PyValueError, prelude::*};
-use std::pin::Pin;
-use tierce::{BufferMut, Element, HeterParallelContext, Pending, ReduceOp, Result};
+use tierce::{
+    ReduceOp, Reduction,
+    binding::{Collective, DType, Kind},
+};
 
-/// A call, less its input and output. Those that work in place use only the output.
+/// A call, less its input and output.
 #[pyclass(frozen, module = "tierce._native")]
-pub enum Request {
-    Barrier(),
-    AllReduce { op: Op },
-    Broadcast { root: usize },
-    Reduce { op: Op, root: usize },
-    AllGather(),
-    AllGatherInPlace(),
-    AllGatherVarying { counts: Vec<usize> },
-    ReduceScatter { op: Op },
-    AllToAll { sent: Vec<usize>, expected: Vec<usize> },
-    Gather { root: usize },
-    Scatter { root: usize },
-    Send { to: usize, tag: u64 },
-    Recv { sender: Option<usize>, tag: u64 },
-}
+pub struct Request(pub Kind<'static>);
 
-/// In Python, PyTorch's name for it.
-#[derive(Clone, Copy)]
-pub struct Op(ReduceOp, &'static str);
-
-const OPS: [Op; 8] = [
-    Op(ReduceOp::Sum, "SUM"),
-    Op(ReduceOp::Avg, "AVG"),
-    Op(ReduceOp::Prod, "PRODUCT"),
-    Op(ReduceOp::Min, "MIN"),
-    Op(ReduceOp::Max, "MAX"),
-    Op(ReduceOp::BitAnd, "BAND"),
-    Op(ReduceOp::BitOr, "BOR"),
-    Op(ReduceOp::BitXor, "BXOR"),
-];
-
-impl FromPyObject<'_, '_> for Op {
-    type Error = PyErr;
-
-    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let name: &str = object.extract()?;
-        let known = OPS.into_iter().find(|op| op.1 == name);
-        known.ok_or_else(|| PyValueError::new_err(format!("there is no operation {name}")))
-    }
-}
-
-impl<'py> IntoPyObject<'py> for Op {
-    type Target = pyo3::types::PyString;
-    type Output = Bound<'py, Self::Target>;
-    type Error = std::convert::Infallible;
-
-    fn into_pyobject(self, py: Python<'py>) -> Result<Self::Output, Self::Error> {
-        self.1.into_pyobject(py)
-    }
-}
-
-/// How a call ended: for a receive, with its sender.
-pub type Outcome = Result<Option<usize>>;
-pub type Started = Pin<Box<dyn Future<Output = Outcome> + Send>>;
-
-/// The outcome is taken on one of the library's threads, and `Context.acknowledge` tells the library
-/// when an error reaches the program.
-fn erase<B: Send + 'static>(pending: Pending<B>) -> Started {
-    Box::pin(async { Ok(pending.unacknowledged().await.map(|_| None)?) })
-}
-
+#[pymethods]
 impl Request {
-    pub fn run<T: Element>(&self, ctx: &HeterParallelContext, i: &[T], o: &mut [T]) -> Result<()> {
-        match *self {
-            Self::Barrier() => ctx.barrier(),
-            Self::AllReduce { op } => ctx.all_reduce(o, op.0),
-            Self::Broadcast { root } => ctx.broadcast(o, root),
-            Self::Reduce { op, root } => ctx.reduce(o, op.0, root),
-            Self::AllGather() => ctx.all_gather(i, o),
-            Self::AllGatherInPlace() => ctx.all_gather_in_place(o),
-            Self::AllGatherVarying { ref counts } => ctx.all_gather_varying(i, o, counts),
-            Self::ReduceScatter { op } => ctx.reduce_scatter(i, o, op.0),
-            Self::AllToAll { ref sent, ref expected } => {
-                ctx.all_to_all_varying(i, o, sent, expected)
-            }
-            Self::Gather { root } => ctx.gather(i, o, root),
-            Self::Scatter { root } => ctx.scatter(i, o, root),
-            Self::Send { to, tag } => ctx.send_tagged(i, to, tag),
-            Self::Recv { sender, tag } => ctx.recv_tagged(o, sender, tag).map(drop),
-        }
+    #[staticmethod]
+    fn barrier() -> Self {
+        Self(Kind::Barrier)
     }
 
-    pub fn start<T: Element, B>(&self, ctx: &HeterParallelContext, i: B, o: B) -> Started
-    where
-        B: BufferMut<T> + Send + 'static,
-    {
-        match *self {
-            Self::Barrier() => erase(ctx.start_barrier()),
-            Self::AllReduce { op } => erase(ctx.start_all_reduce(o, op.0)),
-            Self::Broadcast { root } => erase(ctx.start_broadcast(o, root)),
-            Self::Reduce { op, root } => erase(ctx.start_reduce(o, op.0, root)),
-            Self::AllGather() => erase(ctx.start_all_gather(i, o)),
-            Self::AllGatherInPlace() => erase(ctx.start_all_gather_in_place(o)),
-            Self::AllGatherVarying { ref counts } => {
-                erase(ctx.start_all_gather_varying(i, o, counts))
-            }
-            Self::ReduceScatter { op } => erase(ctx.start_reduce_scatter(i, o, op.0)),
-            Self::AllToAll { ref sent, ref expected } => {
-                erase(ctx.start_all_to_all_varying(i, o, sent, expected))
-            }
-            Self::Gather { root } => erase(ctx.start_gather(i, o, root)),
-            Self::Scatter { root } => erase(ctx.start_scatter(i, o, root)),
-            Self::Send { to, tag } => erase(ctx.start_send_tagged(i, to, tag)),
-            Self::Recv { sender, tag } => {
-                let pending = ctx.start_recv_tagged(o, sender, tag);
-                Box::pin(async { Ok(Some(pending.unacknowledged().await?.1)) })
-            }
-        }
+    #[staticmethod]
+    fn all_reduce(op: &str) -> PyResult<Self> {
+        Ok(Self(Kind::AllReduce(reduction(op)?)))
+    }
+
+    #[staticmethod]
+    fn broadcast(root: usize) -> Self {
+        Self(Kind::Broadcast { root })
+    }
+
+    #[staticmethod]
+    fn reduce(op: &str, root: usize) -> PyResult<Self> {
+        Ok(Self(Kind::Reduce { reduction: reduction(op)?, root }))
+    }
+
+    #[staticmethod]
+    fn all_gather() -> Self {
+        Self(Kind::AllGather)
+    }
+
+    #[staticmethod]
+    fn all_gather_varying(counts: Vec<usize>) -> Self {
+        Self(Kind::AllGatherVarying { counts: counts.into() })
+    }
+
+    #[staticmethod]
+    fn reduce_scatter(op: &str) -> PyResult<Self> {
+        Ok(Self(Kind::ReduceScatter(reduction(op)?)))
+    }
+
+    #[staticmethod]
+    fn all_to_all(sent: Vec<usize>, expected: Vec<usize>) -> Self {
+        Self(Kind::AllToAllVarying { sent: sent.into(), expected: expected.into() })
+    }
+
+    #[staticmethod]
+    fn gather(root: usize) -> Self {
+        Self(Kind::Gather { root })
+    }
+
+    #[staticmethod]
+    fn scatter(root: usize) -> Self {
+        Self(Kind::Scatter { root })
+    }
+
+    /// `name` is that of the library's call that the refused one would have made.
+    #[staticmethod]
+    fn refused(name: &str) -> PyResult<Self> {
+        let collective = Collective::named(name).ok_or_else(|| unknown("collective", name))?;
+        Ok(Self(Kind::Refused(collective)))
+    }
+
+    #[staticmethod]
+    fn send(to: usize, tag: u64) -> Self {
+        Self(Kind::Send { to, tag })
+    }
+
+    #[staticmethod]
+    fn recv(sender: Option<usize>, tag: u64) -> Self {
+        Self(Kind::Recv { from: sender, tag })
     }
 }
 
-/// Evaluates `$body` with `$type` as the element type that PyTorch calls `$name`.
-macro_rules! with_type {
-    ($name:expr, $type:ident => $body:expr) => {
-        with_type!($name, $type => $body;
-            "float32" f32, "float64" f64, "float16" tierce::f16, "bfloat16" tierce::bf16,
-            "int8" i8, "int16" i16, "int32" i32, "int64" i64,
-            "uint8" u8, "uint32" u32, "uint64" u64, "bool" bool)
-    };
-    ($name:expr, $type:ident => $body:expr; $($known:literal $element:ty),*) => {
-        match $name {
-            $($known => {
-                type $type = $element;
-                Ok($body)
-            })*
-            other => Err(pyo3::exceptions::PyValueError::new_err(format!("there is no type {other}"))),
-        }
-    };
+fn unknown(what: &str, name: &str) -> PyErr {
+    PyValueError::new_err(format!("there is no {what} {name}"))
 }
 
-pub(crate) use with_type;
+fn reduction(name: &str) -> PyResult<Reduction> {
+    let op = match name {
+        "SUM" => ReduceOp::Sum,
+        "AVG" => ReduceOp::Avg,
+        "PRODUCT" => ReduceOp::Prod,
+        "MIN" => ReduceOp::Min,
+        "MAX" => ReduceOp::Max,
+        "BAND" => ReduceOp::BitAnd,
+        "BOR" => ReduceOp::BitOr,
+        "BXOR" => ReduceOp::BitXor,
+        _ => return Err(unknown("operation", name)),
+    };
+    Ok(op.into())
+}
+
+pub fn element_type(name: &str) -> PyResult<DType> {
+    Ok(match name {
+        "float32" => DType::F32,
+        "float64" => DType::F64,
+        "float16" => DType::F16,
+        "bfloat16" => DType::Bf16,
+        "int8" => DType::I8,
+        "int16" => DType::I16,
+        "int32" => DType::I32,
+        "int64" => DType::I64,
+        "uint8" => DType::U8,
+        "uint32" => DType::U32,
+        "uint64" => DType::U64,
+        "bool" => DType::Bool,
+        _ => return Err(unknown("type", name)),
+    })
+}

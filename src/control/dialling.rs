@@ -1,20 +1,22 @@
-//! Calls another rank of a running job.
+//! Calls another process of a running job.
 
-use super::{
-    handshake::{Failure, Token},
-    message::{Hello, Purpose, Reply, Roster},
-    protocol::TICK,
-    socket::{Socket, unix_address},
+use super::protocol::TICK;
+use crate::{
+    bootstrap::{AddressTable, Hello, Purpose, Reply},
+    net::{Failure, Socket, Token, unix_address},
+    observe::log_aside,
+    topology::ProcessId,
 };
-use crate::topology::Rank;
 use std::{io, net::SocketAddr, time::Duration};
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 
 pub(super) enum Dialled {
     Connected(Socket),
-    /// Every rank listens before it joins, so this is final.
+    /// The peer is calling this process, and that connection is the one to use.
+    Crossed,
+    /// Every process listens before it joins, so this is final.
     Refused(String),
-    /// This rank is out of descriptors.
+    /// This process is out of descriptors.
     Exhausted,
     /// Nothing came back for longer than the peer timeout.
     Silent,
@@ -22,33 +24,40 @@ pub(super) enum Dialled {
 
 pub(super) async fn dial(
     token: &Token,
-    roster: &Roster,
-    me: Rank,
-    peer: Rank,
+    table: &AddressTable,
+    me: ProcessId,
+    peer: ProcessId,
     purpose: Purpose,
 ) -> Dialled {
-    let (seat, hello) =
-        (&roster.seats[peer.0], Hello::Member { job: roster.job, rank: me, purpose });
-    let carries_data = matches!(purpose, Purpose::Link(_) | Purpose::Mail(_));
-    let is_near = carries_data && seat.memory_key() == roster.seats[me.0].memory_key();
+    let entry = &table.peers[peer.0];
+    let hello = Hello::Member { job: table.job, process: me, purpose };
     let attempts = async {
-        let address = if is_near { unix_address(seat.unix_name)? } else { seat.address.into() };
+        let address = match purpose {
+            Purpose::Memory => unix_address(entry.unix_name)?,
+            _ => entry.address.into(),
+        };
+        let mut attempts = 0u32;
         loop {
+            attempts += 1;
             match token.ask(&address, &hello).await {
-                Ok((socket, Reply::Welcome)) => return Ok(socket),
+                Ok((socket, Reply::Welcome)) => return Ok(Dialled::Connected(socket)),
+                Ok((_, Reply::Crossed)) => return Ok(Dialled::Crossed),
                 Ok(_) => return Err(io::Error::other("another job holds its port").into()),
                 Err(Failure::Io(cause)) if !is_final(&cause) => {
-                    sleep(Duration::from_millis(10)).await
+                    if attempts.is_power_of_two() {
+                        log_aside!(DEBUG, "calling {} again, after: {cause}", entry.address);
+                    }
+                    sleep(Duration::from_millis(10)).await;
                 }
                 Err(failure) => return Err::<_, Failure>(failure),
             }
         }
     };
     // A little longer than a silent rank takes to be noticed, which is the better diagnosis.
-    let patience = roster.peer_timeout.saturating_add(4 * TICK);
+    let patience = table.peer_timeout.saturating_add(4 * TICK);
     tokio::select! {
         outcome = attempts => match outcome {
-            Ok(socket) => Dialled::Connected(socket),
+            Ok(dialled) => dialled,
             Err(Failure::Io(cause)) if cause.raw_os_error() == Some(libc::EMFILE) => Dialled::Exhausted,
             Err(failure) => Dialled::Refused(failure.to_string()),
         },
@@ -56,7 +65,22 @@ pub(super) async fn dial(
     }
 }
 
-/// A rank that is out of descriptors must not take that for another's silence.
+/// What `peer` is waiting for, if it answers soon and is waiting at all.
+pub(super) async fn inquire(
+    token: &Token,
+    table: &AddressTable,
+    me: ProcessId,
+    peer: ProcessId,
+) -> Option<String> {
+    let hello = Hello::Member { job: table.job, process: me, purpose: Purpose::Inquiry };
+    let address = table.peers[peer.0].address.into();
+    match timeout(Duration::from_secs(1), token.ask(&address, &hello)).await {
+        Ok(Ok((_, Reply::Waiting(waits)))) => waits,
+        _ => None,
+    }
+}
+
+/// A process that is out of descriptors must not take that for another's silence.
 fn is_final(cause: &io::Error) -> bool {
     cause.kind() == io::ErrorKind::ConnectionRefused || cause.raw_os_error() == Some(libc::EMFILE)
 }

@@ -1,50 +1,42 @@
-//! Runs the protocol over real sockets and a real clock, and connects the contexts' links.
+//! Runs the protocol over real sockets and a real clock, and makes the links that carry data.
 
 use super::{
-    connection::Connection,
+    command::Command,
     diagnosis::absentees,
     dialling::{Dialled, dial, exits_soon, has_exited},
-    handshake::Token,
-    job::{Role, Shared},
-    message::{Applicant, Cause, ContextId, Hello, Purpose, Refusal, Reply, Status, Verdict},
+    inquiry,
+    message::{AbortRecord, Cause, Loss, Status},
     protocol::{Calls, Input, Output, Protocol, TICK},
-    rendezvous::Formed,
-    socket::{Socket, encode},
-    watch::Watch,
+    shared::Shared,
+    watch::{Departure, Watch},
 };
-use crate::{error::Error, topology::Rank, transport::Direction};
+use crate::{
+    bootstrap::{Applicant, Formed, Hello, Purpose, Refusal, Reply},
+    error::Error,
+    net::{Connection, LinkError, Socket, Token, encode},
+    observe::log_aside,
+    topology::{ContextId, ProcessId, Rank},
+};
 use std::{
     collections::{HashMap, HashSet},
-    sync::{
-        Arc,
-        atomic::Ordering::{Relaxed, Release},
-        mpsc::Sender,
-    },
-    time::Duration,
+    io,
+    os::fd::{AsFd, OwnedFd},
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 use tokio::{
     sync::mpsc,
     time::{Instant, sleep_until},
 };
 
-/// From this rank's contexts.
-pub(super) enum Command {
-    Open(Arc<Watch>),
-    Close(ContextId),
-    /// Closes every context, and then drops the sender.
-    Leave(Sender<()>),
-    Connect(Purpose, Rank),
-    Propose(Verdict),
-    /// Logs who is missing from this call, which has waited so long.
-    Inquire(ContextId, u64, Duration),
-    FindExited(Vec<Rank>, Sender<Rank>),
-}
+const OUT_OF_FILES: &str = "it has too many open files: raise `ulimit -n`";
 
 enum Event {
     Command(Command),
     Arrival(Socket, Hello),
     Input(Input),
-    Dialled(Purpose, Rank, Dialled),
+    Dialled(Purpose, ProcessId, Dialled),
+    /// What has come from the process that makes the node's memory.
+    Memory(ProcessId, io::Result<OwnedFd>),
 }
 
 impl Calls for HashMap<ContextId, Arc<Watch>> {
@@ -60,41 +52,55 @@ impl Calls for HashMap<ContextId, Arc<Watch>> {
 struct Driver {
     shared: Arc<Shared>,
     token: Token,
-    me: Applicant,
+    me: ProcessId,
+    /// What this process joined with.
+    application: Applicant,
+    /// Tells the processes that joined from later ones with their ranks. Only rank 0 knows them.
     processes: HashMap<Rank, u64>,
     protocol: Protocol,
     watches: HashMap<ContextId, Arc<Watch>>,
-    hub: (Rank, Connection),
-    followers: HashMap<Rank, Connection>,
-    pinged: HashSet<Rank>,
+    leader: ProcessId,
+    to_leader: Connection,
+    followers: HashMap<ProcessId, Connection>,
+    pinged: HashSet<ProcessId>,
+    /// The processes that have said that they are calling this one.
+    crossed: HashSet<ProcessId>,
+    /// The node's shared memory, if this process has made it.
+    memory: Option<OwnedFd>,
     events: mpsc::Sender<Event>,
 }
 
 /// Serves the job until `commands` closes.
 pub(super) async fn drive(
-    Formed { me, processes, mut arrivals, early, .. }: Formed,
+    Formed { me: application, processes, mut arrivals, early, .. }: Formed,
     shared: Arc<Shared>,
     token: Token,
     mut commands: mpsc::UnboundedReceiver<Command>,
 ) {
     let (sender, mut events) = mpsc::channel(64);
+    let me = shared.links.me;
     let watches = HashMap::new();
-    let protocol = Protocol::new(me.rank, me.world_size, shared.roster.peer_timeout, &watches);
-    let (hub, followers) = ((Rank(0), Connection::default()), HashMap::new());
     let mut driver = Driver {
+        protocol: Protocol::new(me, shared.table.peers.len(), shared.table.peer_timeout, &watches),
         shared,
         token,
         me,
+        application,
         processes,
-        protocol,
         watches,
-        hub,
-        followers,
+        leader: ProcessId(0),
+        to_leader: Connection::default(),
+        followers: HashMap::new(),
         pinged: HashSet::new(),
+        crossed: HashSet::new(),
+        memory: None,
         events: sender,
     };
     driver.carry_out();
-    early.into_iter().for_each(|(socket, hello)| driver.greet(socket, hello));
+    driver.share_memory();
+    for (socket, hello) in early {
+        driver.greet(socket, hello);
+    }
     let mut last_tick = Instant::now();
     loop {
         let ticks = driver.protocol.ticks_to_spare();
@@ -109,9 +115,8 @@ pub(super) async fn drive(
         };
         // Ticks beyond those planned were lost to a suspension, and are not made up for.
         let due = last_tick.elapsed().div_duration_f64(TICK) as u32;
-        (0..due.min(ticks)).for_each(|_| driver.tick());
-        if due > 0 {
-            driver.shared.flush_trace();
+        for _ in 0..due.min(ticks) {
+            driver.tick();
         }
         last_tick += TICK * due;
         match event {
@@ -119,6 +124,7 @@ pub(super) async fn drive(
             Some(Event::Arrival(socket, hello)) => driver.greet(socket, hello),
             Some(Event::Input(input)) => driver.handle(input),
             Some(Event::Dialled(purpose, peer, result)) => driver.dialled(purpose, peer, result),
+            Some(Event::Memory(maker, file)) => driver.attach(maker, file),
             None => {}
         }
     }
@@ -131,61 +137,63 @@ impl Driver {
     }
 
     fn tick(&mut self) {
-        self.followers.values_mut().chain([&mut self.hub.1]).for_each(Connection::flush);
-        let suspects: Vec<_> = self
-            .watches
-            .values()
-            .flat_map(|watch| watch.state().suspects.drain(..).collect::<Vec<_>>())
-            .collect();
+        self.followers.values_mut().chain([&mut self.to_leader]).for_each(Connection::flush);
+        let mut suspects = Vec::new();
+        for watch in self.watches.values() {
+            suspects.append(&mut watch.state().suspects);
+        }
         for peer in suspects {
-            let seats = &self.shared.roster.seats;
-            if seats[peer.0].address.ip() != seats[self.me.rank.0].address.ip()
-                && self.pinged.insert(peer)
-            {
+            let ip = |process: ProcessId| self.shared.table.peers[process.0].address.ip();
+            if ip(peer) != ip(self.me) && self.pinged.insert(peer) {
                 self.dial(Purpose::Ping, peer);
             }
         }
         self.handle(Input::Tick);
     }
 
-    fn watch(&self, context: ContextId, tell: impl FnOnce(&Watch)) {
+    fn tell_context(&self, context: ContextId, tell: impl FnOnce(&Watch)) {
         if let Some(watch) = self.watches.get(&context) {
             tell(watch);
+            self.shared.announce_news();
         }
     }
 
     fn carry_out(&mut self) {
         while let Some(output) = self.protocol.next_output() {
             match output {
-                Output::Follow(hub) => {
-                    self.hub = (hub, Connection::default());
-                    if hub != self.me.rank {
-                        self.dial(Purpose::Follow, hub);
+                Output::Follow(leader) => {
+                    log_aside!(
+                        DEBUG,
+                        "following rank {}, the lowest not known to be gone",
+                        leader.0
+                    );
+                    self.leader = leader;
+                    self.to_leader = Connection::default();
+                    if leader != self.me {
+                        self.dial(Purpose::Follow, leader);
                     }
                 }
-                Output::Report(report) => self.hub.1.send(&report),
-                Output::Order(to, order) => {
-                    self.followers.get_mut(&to).into_iter().for_each(|f| f.send(&order))
-                }
-                Output::Dismiss(rank) => drop(self.followers.remove(&rank)),
-                Output::Probe(rank) => self.probe(rank),
-                Output::Failed(verdict) => {
-                    self.watch(verdict.context, |watch| watch.fail(&verdict))
-                }
-                Output::Departed { context, rank, from_call, loss } => {
-                    self.watch(context, |watch| watch.depart(rank, from_call, loss));
-                }
-                Output::Gone(rank) => {
-                    self.shared.mark_gone(rank);
-                    self.watches.values().for_each(|watch| watch.notify());
-                }
-                Output::Roll(roll) => self.watch(roll.context, |watch| {
-                    let call = watch.status().slept_in.filter(|call| call.number == roll.from_call);
-                    if let (Some(call), Cause::Stalled { present, waited }) = (call, &roll.cause) {
-                        let (_, who) = absentees(present, &watch.members, &self.shared.roster);
-                        tracing::warn!("{} has waited {waited:.0?}: {who}", call.title());
+                Output::Report(report) => self.to_leader.send(&report),
+                Output::Directive(to, directive) => {
+                    if let Some(follower) = self.followers.get_mut(&to) {
+                        follower.send(&directive);
                     }
-                }),
+                }
+                Output::Dismiss(process) => drop(self.followers.remove(&process)),
+                Output::Probe(process) => self.probe(process),
+                Output::Failed(record) => {
+                    self.tell_context(record.context, |watch| watch.fail(&record))
+                }
+                Output::Departed { context, process, from_call, loss, frames } => {
+                    let departure = Departure { loss, frames };
+                    self.tell_context(context, |watch| watch.depart(process, from_call, departure));
+                }
+                Output::Gone(process) => {
+                    self.shared.mark_gone(process);
+                    self.give_up_call_from(process);
+                    self.shared.announce_news();
+                }
+                Output::Roll(roll) => self.warn_of_call(&roll),
             }
         }
     }
@@ -194,65 +202,110 @@ impl Driver {
         match command {
             Command::Open(watch) => {
                 self.watches.insert(watch.context, watch.clone());
-                // A link may have come between the context's first look for it and now.
-                Self::announce(&watch);
                 self.handle(Input::Open(watch.context, watch.members.clone()));
             }
             Command::Close(context) => {
-                self.handle(Input::Close(context));
+                self.leave(context);
                 self.watches.remove(&context);
-                self.shared.links().retain(|link, _| link.0 != context);
             }
             Command::Leave(_done) => {
-                let open: Vec<_> = self.watches.keys().copied().collect();
-                open.into_iter().for_each(|context| self.handle(Input::Close(context)));
+                for context in self.watches.keys().copied().collect::<Vec<_>>() {
+                    self.leave(context);
+                }
             }
-            Command::Connect(purpose, peer) => self.dial(purpose, peer),
-            Command::Propose(verdict) => self.handle(Input::Propose(verdict)),
-            Command::Inquire(context, from_call, waited) => {
-                let cause = Cause::Stalled { present: vec![self.me.rank], waited };
-                self.handle(Input::Inquire(Verdict { context, from_call, cause }));
+            Command::Connect(peer) => self.dial(Purpose::Link, peer),
+            Command::Propose(record) => self.handle(Input::Propose(record)),
+            Command::WarnOfCall(context, from_call, waited) => {
+                let cause = Cause::Stalled { present: vec![self.me], waited };
+                self.handle(Input::Inquire(AbortRecord { context, from_call, cause }));
             }
-            Command::FindExited(ranks, answer) => {
-                for rank in ranks {
-                    let (address, answer) =
-                        (self.shared.roster.seats[rank.0].address, answer.clone());
+            Command::WarnOfMessage(context, warning, peer) => {
+                self.warn(context, warning, peer.into_iter().collect());
+            }
+            Command::FindExited(processes, answer) => {
+                for process in processes {
+                    let address = self.shared.table.peers[process.0].address;
+                    let answer = answer.clone();
                     tokio::spawn(
-                        async move { exits_soon(address).await.then(|| answer.send(rank)) },
+                        async move { exits_soon(address).await.then(|| answer.send(process)) },
                     );
                 }
             }
         }
     }
 
-    /// A new socket has room for a reply, so it is written without waiting.
+    fn leave(&mut self, context: ContextId) {
+        let Some(watch) = self.watches.get(&context) else { return };
+        let frames =
+            watch.members.iter().map(|&to| (to, self.shared.links.message_frames_over_tcp(to)));
+        self.handle(Input::Close(context, frames.filter(|(_, frames)| *frames > 0).collect()));
+    }
+
+    fn warn_of_call(&self, roll: &AbortRecord) {
+        if let Some(watch) = self.watches.get(&roll.context)
+            && let Some(call) = watch.waiting_call().filter(|call| call.number == roll.from_call)
+            && let Cause::Stalled { present, waited } = &roll.cause
+        {
+            let (missing, who) = absentees(present, &watch.members, &self.shared.table);
+            self.warn(
+                roll.context,
+                format!("{} has waited {waited:.0?}: {who}", call.title()),
+                missing,
+            );
+        }
+    }
+
+    fn warn(&self, context: ContextId, warning: String, awaited: Vec<ProcessId>) {
+        if let Some(watch) = self.watches.get(&context) {
+            let (shared, token) = (self.shared.clone(), self.token.clone());
+            tokio::spawn(inquiry::warn(shared, token, watch.members.clone(), warning, awaited));
+        }
+    }
+
     fn greet(&mut self, socket: Socket, hello: Hello) {
-        let mut reply = Vec::new();
-        let member = match hello {
-            Hello::Member { job, rank, purpose } => {
-                let known = job == self.shared.roster.job && rank.0 < self.me.world_size;
-                if known && rank != self.me.rank { Ok((rank, purpose)) } else { Err(Reply::Later) }
-            }
-            Hello::Join(applicant) => Err(self.turn_away(&applicant)),
+        // A new socket has room for a reply, so it is written without waiting.
+        let reply = |reply: Reply| {
+            let mut bytes = Vec::new();
+            encode(&reply, &mut bytes);
+            let _ = socket.write_now(&bytes);
         };
-        encode(member.as_ref().err().unwrap_or(&Reply::Welcome), &mut reply);
-        let _ = socket.write_now(&reply);
-        match member {
-            Ok((rank, Purpose::Link(context))) => self.deliver(context, rank, Role::Frames, socket),
-            Ok((rank, Purpose::Mail(context))) => {
-                self.deliver(context, rank, Role::Mail(Direction::Incoming), socket)
+        let (job, peer, purpose) = match hello {
+            Hello::Member { job, process, purpose } => (job, process, purpose),
+            Hello::Join(applicant) => return reply(self.turn_away(&applicant)),
+        };
+        let table = &self.shared.table;
+        if job != table.job || peer.0 >= table.peers.len() || peer == self.me {
+            return reply(Reply::Later);
+        }
+        match purpose {
+            Purpose::Link if !self.shared.links.accepts(peer) => reply(Reply::Crossed),
+            Purpose::Link => {
+                reply(Reply::Welcome);
+                self.connected(peer, socket);
             }
-            Ok((rank, Purpose::Follow)) => {
-                let input = move |report: Option<_>| {
-                    report.map_or(Input::FollowerClosed(rank), |r| Input::Report(rank, r))
+            Purpose::Memory => {
+                reply(Reply::Welcome);
+                // Without memory, this process has already failed the join for everyone.
+                if let Some(Err(cause)) =
+                    self.memory.as_ref().map(|file| socket.send_file(file.as_fd()))
+                    && cause.kind() != io::ErrorKind::BrokenPipe
+                {
+                    self.cannot_share_memory(&cause);
+                }
+            }
+            Purpose::Follow => {
+                reply(Reply::Welcome);
+                let event = move |report| match report {
+                    Some(report) => Event::Input(Input::Report(peer, report)),
+                    None => Event::Input(Input::FollowerClosed(peer)),
                 };
                 let mut follower = Connection::default();
-                follower
-                    .open(socket, self.events.clone(), move |report| Event::Input(input(report)));
-                self.followers.insert(rank, follower);
-                self.handle(Input::Followed(rank));
+                follower.open(socket, self.events.clone(), event);
+                self.followers.insert(peer, follower);
+                self.handle(Input::Followed(peer));
             }
-            Ok((_, Purpose::Ping)) | Err(_) => {}
+            Purpose::Inquiry => reply(Reply::Waiting(inquiry::own_waits(self.watches.values()))),
+            Purpose::Ping => reply(Reply::Welcome),
         }
     }
 
@@ -260,94 +313,137 @@ impl Driver {
     fn turn_away(&self, applicant: &Applicant) -> Reply {
         let Applicant { rank, machine, .. } = applicant;
         let same_process = self.processes.get(rank) == Some(&machine.process);
-        if same_process || self.shared.is_gone(*rank) || self.shared.is_gone(self.me.rank) {
+        if same_process || self.shared.is_gone(ProcessId(rank.0)) || self.shared.is_gone(self.me) {
             return Reply::Later;
         }
-        let difference = self.me.check(applicant).err().map(Error::from);
+        let difference = self.application.check(applicant).err().map(Error::from);
         let difference = difference.map_or(String::new(), |text| format!("; {text}"));
         let reason = format!(
             "port {} is busy with a job that has already started: {rank} ({}) belongs to another \
              job, is left from an earlier try, or asks for a port that another live context \
              holds{difference}",
-            self.me.address.port(),
+            self.application.address.port(),
             applicant.address
         );
-        tracing::warn!("refused a rank: {reason}");
+        log_aside!(WARN, "refused a rank: {reason}");
         Reply::Refused(Refusal::Stranger(reason))
     }
 
-    /// A context may not be open yet. A link to one that has closed is dropped, which tells its peer.
-    fn deliver(&self, context: ContextId, peer: Rank, role: Role, socket: Socket) {
-        if !self.protocol.has_left(context) {
-            self.shared.links().insert((context, peer, role), socket.into_descriptor());
-        }
-        self.watch(context, Self::announce);
-    }
-
-    fn announce(watch: &Watch) {
-        watch.has_mail.store(true, Release);
-        watch.notify();
-    }
-
-    fn dial(&self, purpose: Purpose, peer: Rank) {
-        let (shared, token, events, me) =
-            (self.shared.clone(), self.token.clone(), self.events.clone(), self.me.rank);
+    fn dial(&self, purpose: Purpose, peer: ProcessId) {
+        let shared = self.shared.clone();
+        let token = self.token.clone();
+        let events = self.events.clone();
         tokio::spawn(async move {
-            let outcome = dial(&token, &shared.roster, me, peer, purpose).await;
+            let outcome = dial(&token, &shared.table, shared.links.me, peer, purpose).await;
             let _ = events.send(Event::Dialled(purpose, peer, outcome)).await;
         });
     }
 
-    fn dialled(&mut self, purpose: Purpose, peer: Rank, outcome: Dialled) {
+    fn dialled(&mut self, purpose: Purpose, peer: ProcessId, outcome: Dialled) {
+        let links = &self.shared.links;
         match (purpose, outcome) {
-            (Purpose::Follow, Dialled::Connected(socket)) if peer == self.hub.0 => {
-                let input = move |order: Option<_>| {
-                    order.map_or(Input::HubClosed(peer), |o| Input::Order(peer, o))
+            (Purpose::Follow, Dialled::Connected(socket)) if peer == self.leader => {
+                let event = move |directive| match directive {
+                    Some(directive) => Event::Input(Input::Directive(peer, directive)),
+                    None => Event::Input(Input::LeaderClosed(peer)),
                 };
-                self.hub
-                    .1
-                    .open(socket, self.events.clone(), move |order| Event::Input(input(order)));
+                self.to_leader.open(socket, self.events.clone(), event);
             }
-            (Purpose::Follow, Dialled::Refused(_)) => self.handle(Input::HubClosed(peer)),
-            // The protocol counts a hub's silence by itself.
+            (Purpose::Follow, Dialled::Refused(_)) => self.handle(Input::LeaderClosed(peer)),
+            // The protocol counts a leader's silence by itself.
             (Purpose::Follow, _) => {}
+            (Purpose::Link, _) if links.is_connected(peer) => {}
             (_, Dialled::Silent) => self.handle(Input::Accuse(peer)),
-            (Purpose::Ping, _) => drop(self.pinged.remove(&peer)),
-            (Purpose::Link(context), Dialled::Connected(socket)) => {
-                self.deliver(context, peer, Role::Frames, socket)
+            (Purpose::Ping | Purpose::Inquiry, _) => drop(self.pinged.remove(&peer)),
+            (_, Dialled::Crossed) => {
+                self.crossed.insert(peer);
+                self.give_up_call_from(peer);
             }
-            (Purpose::Mail(context), Dialled::Connected(socket)) => {
-                self.deliver(context, peer, Role::Mail(Direction::Outgoing), socket);
+            (Purpose::Link, Dialled::Connected(socket)) => self.connected(peer, socket),
+            (Purpose::Link, Dialled::Refused(reason)) => {
+                links.connected(peer, Err(LinkError::Unreachable(reason.into())));
             }
-            (Purpose::Link(context) | Purpose::Mail(context), Dialled::Refused(reason)) => {
-                let cause = Cause::Unreachable { rank: peer, from: self.me.rank, reason };
-                self.fail(context, cause);
+            (Purpose::Link, Dialled::Exhausted) => {
+                links.connected(peer, Err(LinkError::Local(OUT_OF_FILES.into())));
             }
-            (Purpose::Link(context) | Purpose::Mail(context), Dialled::Exhausted) => {
-                let reason = "it has too many open files: raise `ulimit -n`".into();
-                self.fail(context, Cause::Broken { rank: self.me.rank, reason });
+            (Purpose::Memory, Dialled::Connected(socket)) => {
+                let events = self.events.clone();
+                tokio::spawn(async move {
+                    let _ = events.send(Event::Memory(peer, socket.receive_file().await)).await;
+                });
+            }
+            (Purpose::Memory, Dialled::Refused(reason)) => {
+                self.fail_join(Cause::Unreachable { process: peer, from: self.me, reason });
+            }
+            (Purpose::Memory, Dialled::Exhausted) => {
+                self.fail_join(Cause::Broken { process: self.me, reason: OUT_OF_FILES.into() });
             }
         }
     }
 
-    fn fail(&mut self, context: ContextId, cause: Cause) {
-        if let Some(from_call) =
-            self.watches.get(&context).map(|watch| watch.finished.load(Relaxed))
-        {
-            self.handle(Input::Propose(Verdict { context, from_call, cause }));
+    fn connected(&self, peer: ProcessId, socket: Socket) {
+        let address = self.shared.table.peers[peer.0].address;
+        log_aside!(DEBUG, "linked to rank {} ({address}) over TCP: they share no memory", peer.0);
+        self.shared.links.connected(peer, Ok(socket.into_descriptor()));
+    }
+
+    /// A process that is gone will never make the link that it has promised.
+    fn give_up_call_from(&self, peer: ProcessId) {
+        if self.crossed.contains(&peer) && self.shared.is_gone(peer) {
+            self.shared.links.connected(peer, Err(LinkError::Closed));
         }
     }
 
-    fn probe(&self, rank: Rank) {
-        let (address, events) = (self.shared.roster.seats[rank.0].address, self.events.clone());
+    /// The node's first process makes its memory, and each other asks for it.
+    fn share_memory(&mut self) {
+        match self.shared.links.memory_maker() {
+            Some(maker) if maker == self.me => {
+                self.attach(maker, self.shared.links.create_memory())
+            }
+            Some(maker) => self.dial(Purpose::Memory, maker),
+            None => {}
+        }
+    }
+
+    fn attach(&mut self, maker: ProcessId, file: io::Result<OwnedFd>) {
+        match file.and_then(|file| self.shared.links.attach(&file).map(|()| file)) {
+            Ok(file) => {
+                let bytes = self.shared.links.fifo_bytes();
+                log_aside!(
+                    DEBUG,
+                    "linked to this node through rank {}'s memory, with FIFOs of {bytes} bytes",
+                    maker.0
+                );
+                self.memory = (maker == self.me).then_some(file);
+            }
+            Err(cause)
+                if matches!(
+                    cause.kind(),
+                    io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset
+                ) =>
+            {
+                self.fail_join(Cause::Lost(maker, Loss::Closed));
+            }
+            Err(cause) => self.cannot_share_memory(&cause),
+        }
+    }
+
+    fn cannot_share_memory(&mut self, cause: &io::Error) {
+        let reason = format!("it cannot share memory with its node: {cause}");
+        self.fail_join(Cause::Broken { process: self.me, reason });
+    }
+
+    fn fail_join(&mut self, cause: Cause) {
+        self.handle(Input::Propose(AbortRecord { context: ContextId::WORLD, from_call: 0, cause }));
+    }
+
+    fn probe(&self, process: ProcessId) {
+        let address = self.shared.table.peers[process.0].address;
+        let events = self.events.clone();
         tokio::spawn(async move {
             if has_exited(address).await {
-                let _ = events.send(Event::Input(Input::FollowerClosed(rank))).await;
+                let _ = events.send(Event::Input(Input::FollowerClosed(process))).await;
             }
         });
     }
 }
-
-#[cfg(test)]
-#[path = "driver_tests.rs"]
-mod tests;

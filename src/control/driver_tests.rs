@@ -1,12 +1,17 @@
 //! Whom a running job lets in.
 
-use super::*;
+use super::Job;
 use crate::{
-    control::{Invitation, Job, Venue, message::Roster},
-    topology::Host,
+    bootstrap::{AddressTable, Hello, Invitation, Purpose, Reply, RootAddress},
+    net::Token,
+    topology::{Host, ProcessId, Rank},
 };
 use socket2::{Domain, Type};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 /// Two ranks in this process.
 fn running_job(token: &Token) -> [Arc<Job>; 2] {
@@ -21,7 +26,7 @@ fn running_job(token: &Token) -> [Arc<Job>; 2] {
             token: token.clone(),
             rank: Rank(rank),
             world_size: 2,
-            venue: Venue::Master(Host::localhost(), port),
+            root_address: RootAddress::Master(Host::localhost(), port),
             interface: Some(Ipv4Addr::LOCALHOST.into()),
             timeout: Duration::from_secs(60),
             peer_timeout: Duration::from_secs(60),
@@ -35,12 +40,12 @@ fn running_job(token: &Token) -> [Arc<Job>; 2] {
 async fn only_another_rank_of_this_job_is_welcome() {
     let token = Token::new("secret");
     let ranks = running_job(&token);
-    let Roster { job, seats, .. } = &ranks[0].shared.roster;
+    let AddressTable { job, peers, .. } = &ranks[0].shared.table;
     for (job, rank, welcome) in
         [(*job, 1, true), (!job, 1, false), (*job, 0, false), (*job, 2, false)]
     {
-        let hello = Hello::Member { job, rank: Rank(rank), purpose: Purpose::Link(ContextId(7)) };
-        let (_, reply) = token.ask(&seats[0].address.into(), &hello).await.unwrap();
+        let hello = Hello::Member { job, process: ProcessId(rank), purpose: Purpose::Ping };
+        let (_, reply) = token.ask(&peers[0].address.into(), &hello).await.unwrap();
         assert_eq!(matches!(reply, Reply::Welcome), welcome, "{hello:?} got {reply:?}");
     }
 }

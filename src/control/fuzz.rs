@@ -1,15 +1,15 @@
 //! What a peer's bytes can reach on the control path.
 
 use super::{
-    Token,
     diagnosis::diagnose,
-    lobby::Lobby,
-    machine::random,
-    message::{Applicant, ContextId, Hello, Order, Report, Roster, Status},
+    message::{Directive, Report, Status},
     protocol::{Calls, Input, Output, Protocol, TICK},
-    socket::{Socket, unix_address},
 };
-use crate::topology::Rank;
+use crate::{
+    bootstrap::{AddressTable, Applicant, Hello, Root},
+    net::{Socket, Token, random, unix_address},
+    topology::{ContextId, ProcessId, Rank},
+};
 use std::net::Ipv4Addr;
 
 impl Calls for Status {
@@ -22,40 +22,40 @@ impl Calls for Status {
     }
 }
 
-/// As messages of every kind, from every offset, to a hub, a follower and a lobby.
+/// As messages of every kind, from every offset, to a leader, a follower and a bootstrap root.
 pub fn control_messages(bytes: &[u8]) {
-    let (status, members) = (Status::default(), [0, 1, 2].map(Rank));
-    let roster = Roster { job: 0, seats: Vec::new(), peer_timeout: 50 * TICK };
-    let mut protocols = [0, 1].map(|me| Protocol::new(Rank(me), 3, roster.peer_timeout, &status));
+    let (status, members) = (Status::default(), [0, 1, 2].map(ProcessId));
+    let table = AddressTable { job: 0, peers: Vec::new(), peer_timeout: 50 * TICK };
+    let mut protocols =
+        [0, 1].map(|me| Protocol::new(ProcessId(me), 3, table.peer_timeout, &status));
     let mut give = |me: usize, input| {
         protocols[me].handle(input, &status);
         while let Some(output) = protocols[me].next_output() {
-            if let Output::Failed(verdict) | Output::Roll(verdict) = output {
+            if let Output::Failed(record) | Output::Roll(record) = output {
                 assert!(
-                    !diagnose(&verdict.cause, "a call", &members, &roster).to_string().is_empty()
+                    !diagnose(&record.cause, "a call", &members, &table).to_string().is_empty()
                 );
             }
         }
     };
     for me in [0, 1] {
         give(me, Input::Open(ContextId::WORLD, members.into()));
-        give(me, Input::Followed(Rank(2)));
+        give(me, Input::Followed(ProcessId(2)));
     }
     for rest in (0..bytes.len()).map(|start| &bytes[start..]) {
         postcard::from_bytes::<Report>(rest)
             .into_iter()
-            .for_each(|r| give(0, Input::Report(Rank(2), r)));
-        postcard::from_bytes::<Order>(rest)
+            .for_each(|r| give(0, Input::Report(ProcessId(2), r)));
+        postcard::from_bytes::<Directive>(rest)
             .into_iter()
-            .for_each(|o| give(1, Input::Order(Rank(0), o)));
+            .for_each(|o| give(1, Input::Directive(ProcessId(0), o)));
         if rest.len() % 16 == 0 {
             [0, 1].into_iter().for_each(|me| give(me, Input::Tick));
         }
-        if let Ok(Hello::Join(guest)) = postcard::from_bytes(rest) {
-            let mut lobby =
-                Lobby::new(Applicant { rank: Rank(0), world_size: 2, ..*guest.clone() });
-            let _ = lobby.admit(*guest, Ipv4Addr::LOCALHOST.into());
-            assert!(!lobby.seats().is_empty());
+        if let Ok(Hello::Join(client)) = postcard::from_bytes(rest) {
+            let mut root = Root::new(Applicant { rank: Rank(0), world_size: 2, ..*client.clone() });
+            let _ = root.admit(*client, Ipv4Addr::LOCALHOST.into());
+            assert!(!root.peers().is_empty());
         }
     }
 }

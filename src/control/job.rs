@@ -1,98 +1,36 @@
 //! A process's place in a job, and the thread that keeps it there.
 
 use super::{
-    driver::{Command, drive},
-    farewell,
-    message::{ContextId, Roster, Seat},
-    rendezvous::Invitation,
+    command::Command,
+    driver::drive,
+    exit_hook,
+    hook::{Hook, spawn_background},
+    shared::Shared,
 };
 use crate::{
+    bootstrap::{AddressTable, Invitation, Peer},
     error::{Error, Result},
+    net::random,
     observe::Trace,
-    topology::Rank,
-    transport::{Descriptor, Direction, Origin},
+    topology::ProcessId,
+    transport::Links,
 };
 use rustix::process::{Resource, getrlimit, setrlimit};
 use std::{
-    cell::Cell,
-    collections::HashMap,
     net::Ipv4Addr,
-    sync::{
-        Arc, Mutex, MutexGuard, OnceLock, PoisonError,
-        atomic::{AtomicBool, Ordering},
-    },
-    thread::{self, JoinHandle},
+    path::Path,
+    sync::{Arc, atomic::Ordering},
+    thread::JoinHandle,
     time::Duration,
 };
 use tokio::sync::mpsc;
 
-/// A wait of this length is long enough for the hook.
-pub(crate) const HOOK_PERIOD: Duration = Duration::from_millis(100);
-
-pub(crate) type Hook = Arc<dyn Fn() -> Result<(), String> + Send + Sync>;
-
-thread_local!(static IS_BACKGROUND: Cell<bool> = const { Cell::new(false) });
-
-/// Starts one of the library's own threads, on which users' hooks never run.
-pub(crate) fn spawn_background(
-    name: &str,
-    work: impl FnOnce() + Send + 'static,
-) -> std::io::Result<JoinHandle<()>> {
-    thread::Builder::new().name(name.into()).spawn(|| {
-        IS_BACKGROUND.set(true);
-        work();
-    })
-}
-
-/// What a connection between two members of a context carries.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Role {
-    Frames,
-    Mail(Direction),
-}
-
-type Links = HashMap<(ContextId, Rank, Role), Descriptor>;
-
-/// What the control thread and the contexts both see.
-pub(super) struct Shared {
-    pub roster: Roster,
-    pub trace: OnceLock<Trace>,
-    gone: Vec<AtomicBool>,
-    links: Mutex<Links>,
-}
-
-impl Shared {
-    fn new(roster: Roster) -> Arc<Self> {
-        let gone = roster.seats.iter().map(|_| AtomicBool::new(false)).collect();
-        Arc::new(Self { roster, trace: OnceLock::new(), gone, links: Mutex::default() })
-    }
-
-    pub fn flush_trace(&self) {
-        self.trace.get().into_iter().for_each(Trace::flush);
-    }
-
-    pub fn mark_gone(&self, rank: Rank) {
-        self.gone[rank.0].store(true, Ordering::Release);
-    }
-
-    pub fn is_gone(&self, rank: Rank) -> bool {
-        self.gone.get(rank.0).is_some_and(|gone| gone.load(Ordering::Acquire))
-    }
-
-    /// Connections that their contexts have not yet picked up.
-    pub fn links(&self) -> MutexGuard<'_, Links> {
-        self.links.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 /// Dropping it leaves the job, and frees its ports.
 pub(crate) struct Job {
-    pub rank: Rank,
-    pub origin: Origin,
+    pub hook: Hook,
     pub(super) shared: Arc<Shared>,
     log: tracing::Dispatch,
-    hook: Mutex<Option<Hook>>,
-    /// A world of one has no thread, since nobody can be lost there.
+    /// The thread ends when the sender is dropped.
     thread: Option<(mpsc::UnboundedSender<Command>, JoinHandle<()>)>,
 }
 
@@ -108,35 +46,20 @@ impl Job {
         log: tracing::Dispatch,
         mut listening: impl FnMut(u16) -> Result<()>,
     ) -> Result<Arc<Self>> {
-        let (rank, origin) = (invitation.rank, Origin::here());
-        let job = |shared, thread| {
-            Arc::new(Self {
-                rank,
-                origin,
-                shared,
-                log: log.clone(),
-                hook: Mutex::new(None),
-                thread,
-            })
-        };
         if invitation.world_size == 1 {
             let address = (Ipv4Addr::LOCALHOST, 0).into();
-            let seats = vec![Seat { address, memory_domain: 0, crowded: false, unix_name: 0 }];
-            return Ok(farewell::at_exit(job(
-                Shared::new(Roster {
-                    job: super::random(),
-                    seats,
-                    peer_timeout: invitation.peer_timeout,
-                }),
-                None,
-            )));
+            let only = Peer { address, memory_domain: 0, is_oversubscribed: false, unix_name: 0 };
+            let peer_timeout = invitation.peer_timeout;
+            let table = AddressTable { job: random(), peers: vec![only], peer_timeout };
+            return Ok(Self::new(Shared::new(ProcessId(0), table, None)?, log, None));
         }
         make_room_for(invitation.world_size);
-        let ((commands, inbox), (tell, hear)) =
-            (mpsc::unbounded_channel(), std::sync::mpsc::channel());
+        let (commands, inbox) = mpsc::unbounded_channel();
+        let (tell, hear) = std::sync::mpsc::channel();
         let dispatch = log.clone();
+        let outbox = commands.downgrade();
         let serve = move || {
-            tracing::dispatcher::with_default(&dispatch, || serve(invitation, inbox, &tell))
+            tracing::dispatcher::with_default(&dispatch, || serve(invitation, outbox, inbox, &tell))
         };
         let thread = spawn_background("tierce-control", serve)
             .map_err(|cause| Error::system("start the control thread", cause))?;
@@ -145,7 +68,7 @@ impl Job {
             Joining::Ended(outcome) => Some(outcome),
         });
         match outcome.unwrap_or_else(|| Err(Error::join("the control thread died"))) {
-            Ok(shared) => Ok(farewell::at_exit(job(shared, Some((commands, thread))))),
+            Ok(shared) => Ok(Self::new(shared, log, Some((commands, thread)))),
             Err(error) => {
                 drop(commands);
                 let _ = thread.join();
@@ -154,13 +77,36 @@ impl Job {
         }
     }
 
-    /// By rank.
-    pub(crate) fn seats(&self) -> &[Seat] {
-        &self.shared.roster.seats
+    fn new(
+        shared: Arc<Shared>,
+        log: tracing::Dispatch,
+        thread: Option<(mpsc::UnboundedSender<Command>, JoinHandle<()>)>,
+    ) -> Arc<Self> {
+        exit_hook::register(&shared);
+        Arc::new(Self { hook: Hook::default(), shared, log, thread })
     }
 
-    pub(crate) fn start_trace(&self, folder: &std::path::Path) -> Result<()> {
-        let trace = Trace::open(folder, self.shared.roster.job, self.rank.0).map_err(|cause| {
+    #[inline]
+    pub(crate) fn me(&self) -> ProcessId {
+        self.shared.links.me
+    }
+
+    #[inline]
+    pub(crate) fn links(&self) -> &Arc<Links> {
+        &self.shared.links
+    }
+
+    pub(crate) fn peer(&self, process: ProcessId) -> &Peer {
+        &self.shared.table.peers[process.0]
+    }
+
+    pub(crate) fn peer_timeout(&self) -> Duration {
+        self.shared.table.peer_timeout
+    }
+
+    pub(crate) fn start_trace(&self, folder: &Path) -> Result<()> {
+        let trace = Trace::open(folder, self.shared.table.job, self.me().0, self.log.clone());
+        let trace = trace.map_err(|cause| {
             Error::invalid(format!(
                 "TIERCE_TRACE is {folder:?}: expected a folder that can be written: {cause}"
             ))
@@ -169,64 +115,48 @@ impl Job {
         Ok(())
     }
 
-    pub(crate) fn is_gone(&self, rank: Rank) -> bool {
-        self.shared.is_gone(rank)
+    #[inline]
+    pub(crate) fn trace(&self) -> Option<&Trace> {
+        self.shared.trace.get().map(Arc::as_ref)
     }
 
-    /// Those of `ranks` at whose port nobody listens any more. Silence proves nothing.
-    pub(crate) fn exited(&self, ranks: Vec<Rank>) -> Vec<Rank> {
+    pub(crate) fn is_gone(&self, process: ProcessId) -> bool {
+        self.shared.is_gone(process)
+    }
+
+    /// A number that changes whenever a failure or a departure is heard of, in any context.
+    pub(crate) fn news(&self) -> u64 {
+        self.shared.news.load(Ordering::Acquire)
+    }
+
+    /// Those of `processes` at whose port nobody listens any more. Silence proves nothing.
+    pub(crate) fn exited(&self, processes: Vec<ProcessId>) -> Vec<ProcessId> {
         let (answer, wait) = std::sync::mpsc::channel();
-        self.tell(Command::FindExited(ranks, answer));
+        self.shared.tell(Command::FindExited(processes, answer));
         wait.into_iter().collect()
     }
 
+    /// Fails in a forked child, which has the job's memory, but neither its threads nor its sockets.
     #[inline]
     pub(crate) fn check_origin(&self) -> Result<()> {
-        match self.origin.is_here() {
-            true => Ok(()),
-            false => Err(Error::invalid(
-                "this context belongs to the process that this one was forked from",
-            )),
-        }
+        self.shared.origin.check()
     }
 
+    /// Runs `events` with the job's log as the current one.
     pub(crate) fn log<T>(&self, events: impl FnOnce() -> T) -> T {
         tracing::dispatcher::with_default(&self.log, events)
-    }
-
-    pub(crate) fn set_hook(&self, hook: Hook) {
-        *self.hook.lock().unwrap_or_else(PoisonError::into_inner) = Some(hook);
-    }
-
-    /// The hook's reason to stop, on a user's thread that has waited for `idle`.
-    pub(crate) fn interruption(&self, idle: Duration) -> Option<String> {
-        if idle < HOOK_PERIOD || IS_BACKGROUND.get() {
-            return None;
-        }
-        let hook = self.hook.lock().unwrap_or_else(PoisonError::into_inner).clone()?;
-        // A wait must not unwind: a scope's calls would keep buffers that are no longer lent.
-        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(&*hook));
-        outcome.unwrap_or_else(|_| Err("its hook panicked".into())).err()
-    }
-
-    /// Says whether there is a thread to hear it.
-    pub(super) fn tell(&self, command: Command) -> bool {
-        self.origin.is_here()
-            && self.thread.as_ref().is_some_and(|thread| thread.0.send(command).is_ok())
     }
 }
 
 impl Drop for Job {
     fn drop(&mut self) {
-        if self.origin.is_here() {
-            self.shared.flush_trace();
+        if !self.shared.origin.is_here() {
+            return std::mem::forget(self.thread.take());
         }
-        match self.thread.take() {
-            Some((commands, thread)) if self.origin.is_here() => {
-                drop(commands);
-                let _ = thread.join();
-            }
-            inherited => std::mem::forget(inherited),
+        self.shared.prepare_to_leave();
+        if let Some((commands, thread)) = self.thread.take() {
+            drop(commands);
+            let _ = thread.join();
         }
     }
 }
@@ -234,6 +164,7 @@ impl Drop for Job {
 /// The control thread's whole life. It ends when `inbox` closes.
 fn serve(
     invitation: Invitation,
+    outbox: mpsc::WeakUnboundedSender<Command>,
     mut inbox: mpsc::UnboundedReceiver<Command>,
     caller: &std::sync::mpsc::Sender<Joining>,
 ) {
@@ -243,22 +174,38 @@ fn serve(
             formed = invitation.join(|port| tell(Joining::Listening(port))) => formed?,
             _ = inbox.recv() => return Ok(()),
         };
-        let shared = Shared::new(formed.roster.clone());
+        let shared = Shared::new(ProcessId(invitation.rank.0), formed.table.clone(), Some(outbox))?;
         tell(Joining::Ended(Ok(shared.clone())));
         drive(formed, shared, invitation.token, inbox).await;
         Ok(())
     };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let outcome = runtime.map_err(|cause| Error::system("start the control thread", cause));
-    if let Err(error) = outcome.and_then(|runtime| runtime.block_on(work)) {
+    // Only the log uses the blocking pool. With one thread, its lines keep their order.
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(1)
+        .thread_keep_alive(Duration::from_millis(100))
+        .thread_name("tierce-log")
+        .build();
+    let runtime = match runtime {
+        Ok(runtime) => runtime,
+        Err(cause) => {
+            return tell(Joining::Ended(Err(Error::system("start the control thread", cause))));
+        }
+    };
+    if let Err(error) = runtime.block_on(work) {
         tell(Joining::Ended(Err(error)));
     }
+    // Lines that are still queued would be dropped with the runtime.
+    let logged = runtime.spawn_blocking(|| ());
+    let _ = runtime.block_on(async { tokio::time::timeout(Duration::from_secs(1), logged).await });
+    runtime.shutdown_background();
 }
 
-/// The hub holds a connection to every rank, a node's first rank briefly holds two more, and an
-/// all-to-all one.
+/// The leader holds a connection to every process, and an all-to-all one more. A node's first
+/// process briefly holds another to each of its neighbours.
 fn make_room_for(world_size: usize) {
-    let (mut limit, needed) = (getrlimit(Resource::Nofile), 4 * world_size as u64 + 256);
+    let mut limit = getrlimit(Resource::Nofile);
+    let needed = 4 * world_size as u64 + 256;
     if limit.current.is_some_and(|current| current < needed) {
         limit.current = Some(limit.maximum.map_or(needed, |maximum| maximum.min(needed)));
         // If this fails, the call that runs out of descriptors says so.

@@ -1,111 +1,98 @@
-//! A context's standing in its job: it numbers calls, reports faults, and hears their first cause.
+//! A context's standing in its job: which calls have begun, who has left, and whether it has failed.
 
 use super::{
     Job,
+    command::Command,
     diagnosis::diagnose,
-    driver::Command,
-    message::{Cause, ContextId, Loss, Seat, Verdict},
-    watch::{State, Watch},
+    message::{Cause, Loss},
+    watch::{WaitingMessage, Watch},
 };
 use crate::{
-    collectives::{Fault, Signature, Trouble},
-    error::{Error, Result},
-    observe::Meters,
-    topology::Rank,
+    error::Result,
+    op::{Fault, Signature, Trouble},
+    topology::{ContextId, ProcessId, Rank},
+    transport::Group,
 };
 use std::{
     sync::{
-        Arc, Mutex, OnceLock, PoisonError,
+        Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
 
-/// Far longer than the protocol takes to settle a fault, with or without a hub.
-const VERDICT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Of an abort's reason, in characters.
-const MAX_REASON: usize = 1000;
+/// After this long on a socket, the control thread tests the way to its other end.
+const SUSPECT_AFTER: Duration = Duration::from_millis(300);
 
 /// The ranks that it takes and gives are the context's own. Dropping it leaves the context.
 pub(crate) struct Membership {
     pub job: Arc<Job>,
-    /// For each member.
-    pub meters: Vec<Meters>,
+    pub group: Group,
     pub(super) watch: Arc<Watch>,
-    pub(super) timeout: Mutex<Duration>,
-    /// The call that has last been logged as waiting, and how many times.
-    pub(super) logged: [AtomicU64; 2],
-    /// When a join first saw that a member was gone.
-    pub(super) first_missed: OnceLock<Instant>,
+    timeout_nanos: AtomicU64,
+}
+
+/// What a message waits for.
+#[derive(Clone, Copy)]
+pub(crate) struct Awaited {
+    /// `send`, `recv` or `probe`.
+    pub title: &'static str,
+    /// `None` stands for any rank.
+    pub peer: Option<Rank>,
 }
 
 impl Membership {
-    /// `members` are the job's ranks.
     pub(crate) fn open(
         job: Arc<Job>,
         context: ContextId,
-        members: Arc<[Rank]>,
+        members: Arc<[ProcessId]>,
         timeout: Duration,
-    ) -> Result<Arc<Self>> {
-        let watch = Watch::new(context, members)
-            .map_err(|cause| Error::system("make an eventfd", cause))?;
-        let (meters, watch) =
-            (watch.members.iter().map(|_| Meters::default()).collect(), Arc::new(watch));
-        job.tell(Command::Open(watch.clone()));
-        Ok(Arc::new(Self {
-            job,
-            meters,
-            watch,
-            timeout: Mutex::new(timeout),
-            logged: Default::default(),
-            first_missed: OnceLock::new(),
-        }))
+    ) -> Result<Self> {
+        let group = Group::open(job.links().clone(), context, members.clone())?;
+        let watch = Arc::new(Watch::new(context, members));
+        job.shared.tell(Command::Open(watch.clone()));
+        Ok(Self { job, group, watch, timeout_nanos: AtomicU64::new(timeout.as_nanos() as u64) })
     }
 
+    #[inline]
     pub(crate) fn id(&self) -> ContextId {
-        self.watch.context
+        self.group.id
     }
 
-    /// The job's rank for each of the context's.
-    pub(crate) fn members(&self) -> &[Rank] {
-        &self.watch.members
-    }
-
-    pub(crate) fn seats(&self) -> Vec<Seat> {
-        self.members().iter().map(|rank| self.job.seats()[rank.0].clone()).collect()
+    /// By rank.
+    #[inline]
+    pub(crate) fn members(&self) -> &[ProcessId] {
+        &self.group.members
     }
 
     pub(crate) fn timeout(&self) -> Duration {
-        *self.timeout.lock().unwrap_or_else(PoisonError::into_inner)
+        Duration::from_nanos(self.timeout_nanos.load(Relaxed))
     }
 
     pub(crate) fn set_timeout(&self, timeout: Duration) {
-        *self.timeout.lock().unwrap_or_else(PoisonError::into_inner) = timeout;
-        self.watch.notify();
+        self.timeout_nanos.store(timeout.as_nanos() as u64, Relaxed);
+        if self.job.check_origin().is_ok() {
+            self.job.shared.announce_news();
+        }
     }
 
     /// Now, if there is a timeline.
     #[inline]
     pub(crate) fn span_start(&self) -> Option<Instant> {
-        self.job.shared.trace.get().map(|_| Instant::now())
+        self.job.trace().map(|_| Instant::now())
     }
 
     #[cold]
     pub(crate) fn span(&self, kind: &'static str, name: &str, detail: &str, start: Instant) {
-        self.job
-            .shared
-            .trace
-            .get()
-            .into_iter()
-            .for_each(|trace| trace.span((self.id().0, kind), name, detail, start));
+        if let Some(trace) = self.job.trace() {
+            trace.span(self.id().0, kind, name, detail, start);
+        }
     }
 
-    /// Numbers the next collective. Those of one context are made one at a time.
+    /// Collectives begin in order, and succeed in order.
     #[inline]
-    pub(crate) fn enter(&self) -> u64 {
-        let number = self.watch.entered.load(Relaxed);
-        self.watch.entered.store(number + 1, Relaxed);
-        number
+    pub(crate) fn enter(&self, call: u64) {
+        self.watch.entered.store(call + 1, Relaxed);
     }
 
     #[inline]
@@ -113,6 +100,7 @@ impl Membership {
         self.watch.finished.store(call + 1, Relaxed);
     }
 
+    /// Fails if the collective with this number is doomed.
     #[inline]
     pub(crate) fn check(&self, call: u64) -> Result<(), Fault> {
         if self.watch.fails_from.load(Relaxed) <= call {
@@ -122,94 +110,93 @@ impl Membership {
         }
     }
 
-    /// For a call that is no collective, and which any verdict fails.
+    #[inline]
+    pub(crate) fn is_aborted(&self) -> bool {
+        self.watch.is_aborted.load(Relaxed)
+    }
+
+    /// For a call that is no collective, and which any abort fails.
+    #[inline]
     pub(crate) fn check_usable(&self, title: &str) -> Result<()> {
         self.job.check_origin()?;
-        let cause = self.watch.state().verdict.as_ref().map(|verdict| verdict.cause.clone());
-        cause.map_or(Ok(()), |cause| {
-            Err(diagnose(&cause, title, self.members(), &self.job.shared.roster))
+        if self.is_aborted()
+            && let Some(record) = &self.watch.state().record
+        {
+            return Err(diagnose(&record.cause, title, self.members(), &self.job.shared.table));
+        }
+        Ok(())
+    }
+
+    /// Whether the context was aborted because `peer` ended without a word. What it had sent before
+    /// is still good.
+    pub(crate) fn was_aborted_by_death_of(&self, peer: Rank) -> bool {
+        let death = Cause::Lost(self.members()[peer.0], Loss::Died);
+        self.watch.state().record.as_ref().is_some_and(|record| record.cause == death)
+    }
+
+    pub(crate) fn has_departed(&self, peer: Rank) -> bool {
+        let peer = self.members()[peer.0];
+        self.job.is_gone(peer) || self.watch.state().departed.contains_key(&peer)
+    }
+
+    /// If `peer` has left the context in good order, how many frames of its messages must have been
+    /// read before it is certain that no more will come.
+    pub(crate) fn frames_before_departure(&self, peer: Rank) -> Option<u64> {
+        let departure = *self.watch.state().departed.get(&self.members()[peer.0])?;
+        (departure.loss == Loss::Left).then_some(departure.frames)
+    }
+
+    /// A member that is gone without ever having left this context.
+    pub(crate) fn lost_member(&self) -> Option<Rank> {
+        let mut ranks = (0..self.members().len()).map(Rank);
+        ranks.find(|&rank| {
+            self.job.is_gone(self.members()[rank.0]) && self.frames_before_departure(rank).is_none()
         })
     }
 
-    /// Fails the context for every member, unless it has failed already.
-    pub(crate) fn abort(&self, reason: &str) {
-        if self.job.check_origin().is_ok() {
-            drop(self.settle_other("abort", Trouble::Aborted(reason.into())));
+    /// Has the way to `peer` tested, if its socket has kept a call waiting for long.
+    pub(crate) fn suspect(&self, peer: Rank, idle: Duration) {
+        let peer = self.members()[peer.0];
+        if idle >= SUSPECT_AFTER && self.job.links().is_connected(peer) {
+            let suspects = &mut self.watch.state().suspects;
+            if !suspects.contains(&peer) {
+                suspects.push(peer);
+            }
         }
     }
 
-    pub(crate) fn report_panic(&self) {
-        let (from_call, cause) =
-            (self.watch.finished.load(Relaxed), Cause::Lost(self.job.rank, Loss::Panicked));
-        if self.job.check_origin().is_ok() {
-            drop(self.decide(
-                "a panic",
-                Verdict { context: self.id(), from_call, cause },
-                u64::MAX,
-            ));
+    /// Has the heartbeats tell of a collective that waits. Of several, the earliest counts.
+    pub(crate) fn note_waiting_call(&self, call: Signature) {
+        if self.watch.waiting_call().is_none_or(|other| call.number <= other.number) {
+            self.watch.state().slept_in = Some(call);
         }
+        self.watch.slept.store(true, Relaxed);
     }
 
-    /// Reports a collective's fault, and waits to hear the first cause, of which it may be an echo.
-    #[cold]
-    pub(crate) fn settle(&self, call: Signature, trouble: Trouble) -> Error {
-        self.watch.state().slept_in = Some(call);
-        self.decide(&call.title(), self.verdict(trouble, call), call.number)
+    pub(crate) fn note_waiting_message(&self, Awaited { title, peer }: Awaited, seen: Instant) {
+        let peer = peer.map(|peer| self.members()[peer.0]);
+        self.watch.state().waiting_message = Some(WaitingMessage { title, peer, seen });
     }
 
-    /// The same for any other call. It leaves alone the collectives that this rank has finished.
-    #[cold]
-    pub(crate) fn settle_other(&self, title: &str, trouble: Trouble) -> Error {
-        let next =
-            <Signature as bytemuck::Zeroable>::zeroed().numbered(self.watch.finished.load(Relaxed));
-        self.decide(title, self.verdict(trouble, next), u64::MAX)
+    pub(crate) fn warn_of_call(&self, call: u64, idle: Duration) {
+        self.job.shared.tell(Command::WarnOfCall(self.id(), call, idle));
     }
 
-    fn verdict(&self, trouble: Trouble, call: Signature) -> Verdict {
-        let (me, members, waited) = (self.job.rank, self.members(), self.timeout());
-        let bound = self.watch.state().bound;
-        let cause = match trouble {
-            Trouble::Closed(peer) => {
-                let known = bound.filter(|bound| bound.1 == members[peer.0]);
-                Cause::Lost(members[peer.0], known.map_or(Loss::Closed, |bound| bound.2))
-            }
-            Trouble::Cancelled => bound
-                .map_or(Cause::Lost(me, Loss::Closed), |(_, rank, loss)| Cause::Lost(rank, loss)),
-            Trouble::Mismatch(peer, theirs) => {
-                Cause::Mismatch(vec![(me, call), (members[peer.0], theirs)])
-            }
-            Trouble::Disagreement(peer, sides) => Cause::Disagreement(members[peer.0], sides),
-            Trouble::Local(reason) => Cause::Broken { rank: me, reason },
-            Trouble::Aborted(reason) => {
-                Cause::Aborted { rank: me, reason: reason.chars().take(MAX_REASON).collect() }
-            }
-            Trouble::TimedOut => Cause::Stalled { present: vec![me], waited },
-            Trouble::Unanswered(peer) => {
-                Cause::Unanswered { rank: me, by: peer.map(|peer| members[peer.0]), waited }
-            }
-        };
-        Verdict { context: self.id(), from_call: call.number, cause }
-    }
-
-    /// Proposes `own`, unless a verdict covers the calls from `needed` on, and diagnoses that one.
-    fn decide(&self, title: &str, own: Verdict, needed: u64) -> Error {
-        let undecided =
-            |state: &mut State| state.verdict.as_ref().is_none_or(|v| v.from_call > needed);
-        let mut state = self.watch.state();
-        if undecided(&mut state) && self.job.tell(Command::Propose(own.clone())) {
-            let waited = self.watch.decided.wait_timeout_while(state, VERDICT_TIMEOUT, undecided);
-            state = waited.unwrap_or_else(PoisonError::into_inner).0;
+    pub(crate) fn warn_of_message(&self, Awaited { title, peer }: Awaited, idle: Duration) {
+        let whom = peer.map_or("any rank".into(), |peer| peer.to_string());
+        let warning = format!("{title} has waited {idle:.0?} for {whom}");
+        let peer = peer.map(|peer| self.members()[peer.0]);
+        if !self.job.shared.tell(Command::WarnOfMessage(self.id(), warning.clone(), peer)) {
+            self.job.log(|| tracing::warn!("{warning}"));
         }
-        let settled = if undecided(&mut state) { None } else { state.verdict.clone() };
-        drop(state);
-        let verdict = settled.unwrap_or(own);
-        self.watch.fail(&verdict);
-        diagnose(&verdict.cause, title, self.members(), &self.job.shared.roster)
     }
 }
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        self.job.tell(Command::Close(self.id()));
+        if self.job.check_origin().is_ok() {
+            self.group.close();
+            self.job.shared.tell(Command::Close(self.id()));
+        }
     }
 }

@@ -1,31 +1,30 @@
-//! Forms a job and watches over it: rendezvous, heartbeats, and the first error relayed to all.
+//! Watches over a job: heartbeats, the first error relayed to all, and who is still a member.
 //!
-//! `lobby` and `protocol` decide, and do no I/O. `rendezvous` and `driver` run them on tokio.
+//! `protocol` decides, and does no I/O. `driver` runs it on the control thread, which never waits
+//! for a caller, a file or the log.
 
-mod connection;
+mod command;
 mod diagnosis;
 mod dialling;
 mod driver;
-mod farewell;
+#[cfg(test)]
+mod driver_tests;
+mod exit_hook;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
-mod handshake;
+mod hook;
+mod inquiry;
 mod job;
-mod lobby;
-mod machine;
 mod membership;
 mod message;
 mod protocol;
 mod quorum;
-mod rendezvous;
-mod socket;
-mod waits;
+mod settlement;
+mod shared;
 mod watch;
 
-pub(crate) use handshake::Token;
-pub(crate) use job::{HOOK_PERIOD, Job, spawn_background};
-pub(crate) use machine::random;
-pub(crate) use membership::Membership;
-pub(crate) use message::{ContextId, Seat};
+pub(crate) use hook::{HOOK_PERIOD, spawn_background};
+pub(crate) use job::Job;
+pub(crate) use membership::{Awaited, Membership};
 pub(crate) use quorum::has_quorum;
-pub(crate) use rendezvous::{Invitation, Venue};
+pub(crate) use settlement::Settlement;

@@ -1,95 +1,105 @@
-//! Where a context's calls and the control thread meet. A call that never sleeps takes no lock.
+//! Where a context's calls and the control thread meet. A call that never waits long takes no lock.
 
-use super::message::{ContextId, Loss, Status, Verdict};
-use crate::{collectives::Signature, topology::Rank};
-use rustix::event::{EventfdFlags, eventfd};
+use super::message::{AbortRecord, Loss, Status};
+use crate::{
+    op::Signature,
+    sync::lock,
+    topology::{ContextId, ProcessId},
+};
 use std::{
-    collections::{HashMap, HashSet},
-    io,
-    os::fd::OwnedFd,
+    collections::HashMap,
     sync::{
-        Arc, Condvar, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex, MutexGuard,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
+    time::Instant,
 };
 
-/// Every rank named here is a rank of the job.
 pub(super) struct Watch {
     pub context: ContextId,
-    /// The job's rank for each of the context's.
-    pub members: Arc<[Rank]>,
+    /// By rank.
+    pub members: Arc<[ProcessId]>,
+    /// How many collectives have begun, and how many have succeeded.
     pub entered: AtomicU64,
     pub finished: AtomicU64,
-    /// The first call that a verdict or a departure dooms.
+    /// The first call that an abort or a departure dooms.
     pub fails_from: AtomicU64,
+    pub is_aborted: AtomicBool,
     pub slept: AtomicBool,
-    pub has_mail: AtomicBool,
     state: Mutex<State>,
-    pub decided: Condvar,
-    /// An eventfd for the collectives, and one for the mail.
-    pub news: [OwnedFd; 2],
 }
 
 #[derive(Default)]
 pub(super) struct State {
     pub slept_in: Option<Signature>,
-    pub verdict: Option<Verdict>,
+    pub waiting_message: Option<WaitingMessage>,
+    pub record: Option<AbortRecord>,
     /// The first call that some member will never enter, and why.
-    pub bound: Option<(u64, Rank, Loss)>,
-    pub departed: HashMap<Rank, Loss>,
-    pub dialled: HashSet<Rank>,
-    /// Ranks whose sockets have kept a call waiting, so that the way to them should be tested.
-    pub suspects: Vec<Rank>,
+    pub bound: Option<(u64, ProcessId, Loss)>,
+    pub departed: HashMap<ProcessId, Departure>,
+    /// Processes whose sockets have kept a call waiting, so that the way to them should be tested.
+    pub suspects: Vec<ProcessId>,
+}
+
+/// The message that was last seen in a long wait.
+#[derive(Clone, Copy)]
+pub(super) struct WaitingMessage {
+    pub title: &'static str,
+    pub peer: Option<ProcessId>,
+    pub seen: Instant,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Departure {
+    pub loss: Loss,
+    /// How many frames its messages had sent to this process, if some may still be on their way.
+    pub frames: u64,
 }
 
 impl Watch {
-    pub fn new(context: ContextId, members: Arc<[Rank]>) -> io::Result<Self> {
-        let news = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        Ok(Self {
+    pub fn new(context: ContextId, members: Arc<[ProcessId]>) -> Self {
+        Self {
             context,
             members,
             entered: AtomicU64::new(0),
             finished: AtomicU64::new(0),
             fails_from: AtomicU64::new(u64::MAX),
+            is_aborted: AtomicBool::new(false),
             slept: AtomicBool::new(false),
-            has_mail: AtomicBool::new(true),
             state: Mutex::new(State { suspects: Vec::with_capacity(8), ..State::default() }),
-            decided: Condvar::new(),
-            news: [news()?, news()?],
-        })
+        }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     pub fn status(&self) -> Status {
         Status { entered: self.entered.load(Relaxed), slept_in: self.state().slept_in }
     }
 
-    pub fn fail(&self, verdict: &Verdict) {
-        let mut state = self.state();
-        if state.verdict.as_ref().is_none_or(|known| verdict.from_call < known.from_call) {
-            state.verdict = Some(verdict.clone());
-        }
-        self.fails_from.fetch_min(verdict.from_call, Relaxed);
-        self.decided.notify_all();
-        self.notify();
+    /// The collective that has had to sleep, if it has not ended since.
+    pub fn waiting_call(&self) -> Option<Signature> {
+        let open = self.finished.load(Relaxed)..self.fails_from.load(Relaxed);
+        self.state().slept_in.filter(|call| open.contains(&call.number))
     }
 
-    /// `rank` has left. That is a fault only for a call that needs it.
-    pub fn depart(&self, rank: Rank, from_call: u64, loss: Loss) {
+    pub fn fail(&self, record: &AbortRecord) {
         let mut state = self.state();
-        state.departed.insert(rank, loss);
+        if state.record.as_ref().is_none_or(|known| record.from_call < known.from_call) {
+            state.record = Some(record.clone());
+        }
+        self.fails_from.fetch_min(record.from_call, Relaxed);
+        self.is_aborted.store(true, Relaxed);
+    }
+
+    /// `process` has left. That is a fault only for a call that needs it.
+    pub fn depart(&self, process: ProcessId, from_call: u64, departure: Departure) {
+        let mut state = self.state();
+        state.departed.insert(process, departure);
         if state.bound.is_none_or(|(known, ..)| from_call < known) {
-            state.bound = Some((from_call, rank, loss));
+            state.bound = Some((from_call, process, departure.loss));
         }
         self.fails_from.fetch_min(from_call, Relaxed);
-        self.notify();
-    }
-
-    pub fn notify(&self) {
-        // The counters cannot fill up.
-        self.news.iter().for_each(|news| _ = rustix::io::write(news, &1u64.to_ne_bytes()));
     }
 }

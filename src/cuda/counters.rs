@@ -20,7 +20,7 @@ const BYTES: usize = 256;
 const HEALTH_PERIOD: Duration = Duration::from_secs(1);
 
 /// They count the calls that a stream has executed, and those that the host has confirmed.
-pub(super) struct Counters {
+pub(crate) struct Counters {
     stream: Stream,
     memory: Pinned,
     queued: AtomicU32,
@@ -33,7 +33,7 @@ impl Counters {
     pub fn new(stream: &Stream) -> Result<Arc<Self>> {
         let memory = Pinned::new(stream.device(), BYTES)?;
         // SAFETY: nothing else knows of the memory yet.
-        unsafe { memory.lend(0..BYTES) }.fill(0);
+        unsafe { memory.at(0, BYTES).write_bytes(0, BYTES) };
         Ok(Arc::new(Self { stream: stream.clone(), memory, queued: AtomicU32::new(0) }))
     }
 
@@ -66,7 +66,7 @@ pub(crate) struct Completion {
 
 impl Completion {
     /// Whether the stream has come this far. It may have, with a wrong result, if a rank was lost.
-    pub(super) fn has_executed(&self) -> bool {
+    pub(crate) fn has_executed(&self) -> bool {
         self.counters.counter(EXECUTED).load(Ordering::Acquire) == self.number
     }
 
@@ -83,7 +83,7 @@ impl Completion {
 
 /// A device that has failed never writes its counter. So during a long wait this asks the driver,
 /// from a thread that holds nobody up if it blocks there.
-pub(super) struct HealthCheck<'a> {
+pub(crate) struct HealthCheck<'a> {
     stream: &'a Stream,
     asked: Instant,
     thread: Option<JoinHandle<Result<()>>>,

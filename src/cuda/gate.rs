@@ -10,10 +10,13 @@
 //! counts for all the calls that are then in flight, on any context.
 
 use super::{counters::Completion, nccl::Communicator};
-use crate::error::{Error, ErrorKind, Result};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    sync::{lock, wait_until},
+};
 use std::{
     io::Write,
-    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Condvar, Mutex},
     thread::{self, JoinHandle},
     time::Duration,
 };
@@ -24,10 +27,6 @@ const GRACE: Duration = Duration::from_secs(5);
 /// How many contexts have given their failure to the program. Its lock comes before a gate's.
 static ACKNOWLEDGED: Mutex<u64> = Mutex::new(0);
 static CHANGED: Condvar = Condvar::new();
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// A context has one. Its calls end in order, so at most one is launched and not yet confirmed.
 #[derive(Default)]
@@ -91,7 +90,7 @@ impl Gate {
     }
 
     /// The call has failed. A thread of its own aborts the communicator, once the gate may open.
-    pub(super) fn fail(self: &Arc<Self>, error: &Error, communicator: Communicator) {
+    pub(crate) fn fail(self: &Arc<Self>, error: &Error, communicator: Communicator) {
         let mut state = lock(&self.0);
         state.failure = Some(error.clone());
         let gate = self.clone();
@@ -109,12 +108,10 @@ impl Gate {
 
     /// Returns once the gate may open, or else ends the process.
     fn await_program(&self) {
-        let waits = |acknowledged: &mut u64| {
+        let acknowledged = wait_until(&CHANGED, lock(&ACKNOWLEDGED), GRACE, |acknowledged| {
             let state = lock(&self.0);
-            !state.may_open(*acknowledged) && !state.is_shutting_down
-        };
-        let waited = CHANGED.wait_timeout_while(lock(&ACKNOWLEDGED), GRACE, waits);
-        let (acknowledged, _) = waited.unwrap_or_else(PoisonError::into_inner);
+            state.may_open(*acknowledged) || state.is_shutting_down
+        });
         let state = lock(&self.0);
         if let Some(failure) = &state.failure
             && state.is_closed

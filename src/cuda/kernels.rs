@@ -30,13 +30,13 @@ struct Tensors {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kernel {
+pub(crate) enum Kernel {
     Scale,
     Concat,
     Split,
 }
 
-pub(super) struct Kernels {
+pub(crate) struct Kernels {
     device: Device,
     module: CUmodule,
     /// By kernel, and the types that it reads and writes.
@@ -99,12 +99,12 @@ impl Kernels {
     }
 
     /// Moves tensors of `dtype` into the bucket or out of it, where they lie widened and end to end.
-    pub fn concat_or_split(
+    pub fn concat_or_split<'a>(
         &self,
         kernel: Kernel,
         stream: &Stream,
         mut bucket: Span,
-        (dtype, tensors): (DType, impl Iterator<Item = Span>),
+        (dtype, tensors): (DType, impl Iterator<Item = Span<'a>>),
         divisor: f32,
     ) -> Result<()> {
         let wide = dtype.widened();

@@ -4,12 +4,13 @@ use super::{Span, Stream, memory::Allocation, stream::Event};
 use crate::{
     element::{Bytes, Element},
     error::{Error, Result},
+    sync::lock,
 };
 use std::{
     any::Any,
     fmt,
     marker::PhantomData,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 /// Elements on a GPU, with the compute stream that works on them.
@@ -22,7 +23,8 @@ pub struct DeviceSlice<T> {
 
 /// A device slice of any type.
 pub(crate) struct Region {
-    pub span: Span,
+    pub(super) address: u64,
+    pub bytes: usize,
     pub stream: Stream,
     /// How far the stream had come when a call was started.
     mark: Mutex<Option<Result<Event>>>,
@@ -30,14 +32,19 @@ pub(crate) struct Region {
 }
 
 impl Region {
+    /// For work on the region's own stream, which its next user follows.
+    pub(super) fn span(&self) -> Span<'_> {
+        // SAFETY: memory is freed only after the work on its stream, by the driver or by its owner.
+        unsafe { Span::new(self.address, self.bytes) }
+    }
+
     /// Spares a call that runs later from waiting for compute that is queued meanwhile.
     pub(crate) fn mark(&self) {
-        *self.mark.lock().unwrap_or_else(PoisonError::into_inner) =
-            Some(self.stream.mark_outside_capture());
+        *lock(&self.mark) = Some(self.stream.mark_outside_capture());
     }
 
     pub(crate) fn zero(&self) -> Result<()> {
-        self.stream.zero(self.span)
+        self.stream.zero(self.span())
     }
 
     /// The event after which the data may be used. A capture is refused as invalid input.
@@ -46,14 +53,20 @@ impl Region {
     }
 
     pub(crate) fn take_mark(&self) -> Option<Result<Event>> {
-        self.mark.lock().unwrap_or_else(PoisonError::into_inner).take()
+        lock(&self.mark).take()
     }
 }
 
 impl<T: Element> DeviceSlice<T> {
-    fn new(stream: &Stream, span: Span, owner: Arc<dyn Any + Send + Sync>) -> Self {
-        let region = Region { span, stream: stream.clone(), mark: Mutex::new(None), owner };
+    fn new(stream: &Stream, address: u64, bytes: usize, owner: Arc<dyn Any + Send + Sync>) -> Self {
+        let region =
+            Region { address, bytes, stream: stream.clone(), mark: Mutex::new(None), owner };
         Self { region, element: PhantomData }
+    }
+
+    fn owning(stream: &Stream, memory: Allocation) -> Self {
+        let Span { address, bytes, .. } = memory.span();
+        Self::new(stream, address, bytes, Arc::new(memory))
     }
 
     /// Allocates `len` zeros on the stream's GPU.
@@ -62,8 +75,8 @@ impl<T: Element> DeviceSlice<T> {
     /// If there is no free memory, or the driver fails.
     pub fn zeros(stream: &Stream, len: usize) -> Result<Self> {
         let memory = Allocation::new(stream.device(), len.saturating_mul(size_of::<T>()))?;
-        stream.zero(memory.span)?;
-        Ok(Self::new(stream, memory.span, Arc::new(memory)))
+        stream.zero(memory.span())?;
+        Ok(Self::owning(stream, memory))
     }
 
     /// Copies `values` to the stream's GPU.
@@ -72,7 +85,7 @@ impl<T: Element> DeviceSlice<T> {
     /// As for [`zeros`](Self::zeros).
     pub fn from_host(stream: &Stream, values: &[T]) -> Result<Self> {
         let memory = Allocation::new(stream.device(), size_of_val(values))?;
-        let mut slice = Self::new(stream, memory.span, Arc::new(memory));
+        let mut slice = Self::owning(stream, memory);
         slice.copy_from_host(values)?;
         Ok(slice)
     }
@@ -88,12 +101,12 @@ impl<T: Element> DeviceSlice<T> {
         len: usize,
         owner: impl Any + Send + Sync,
     ) -> Self {
-        Self::new(stream, Span { address, bytes: len * size_of::<T>() }, Arc::new(owner))
+        Self::new(stream, address, len * size_of::<T>(), Arc::new(owner))
     }
 
     /// The number of elements.
     pub fn len(&self) -> usize {
-        self.region.span.bytes / size_of::<T>()
+        self.region.bytes / size_of::<T>()
     }
 
     /// Whether there are none.
@@ -103,7 +116,7 @@ impl<T: Element> DeviceSlice<T> {
 
     /// The `CUdeviceptr`, for launching work of your own.
     pub fn address(&self) -> u64 {
-        self.region.span.address
+        self.region.address
     }
 
     /// The compute stream.
@@ -136,9 +149,9 @@ impl<T: Element> DeviceSlice<T> {
                 "cannot keep {len} elements: expected at most {most}"
             )));
         }
-        let (span, cut) = (self.region.span, len * size_of::<T>());
-        self.region.span = span.slice(0..cut);
-        Ok(Self::new(self.stream(), span.slice(cut..span.bytes), self.region.owner.clone()))
+        let kept = len * size_of::<T>();
+        let rest = std::mem::replace(&mut self.region.bytes, kept) - kept;
+        Ok(Self::new(self.stream(), self.address() + kept as u64, rest, self.region.owner.clone()))
     }
 
     /// Overwrites the elements, after what the stream has queued, and waits for that.
@@ -151,7 +164,7 @@ impl<T: Element> DeviceSlice<T> {
             return Err(Error::invalid(format!("there are {given} values: expected {len}")));
         }
         // SAFETY: the lengths are equal, and the copy ends before the borrow does.
-        unsafe { self.stream().upload(self.region.span, values.as_ptr().cast()) }?;
+        unsafe { self.stream().upload(self.region.span(), values.as_ptr().cast()) }?;
         self.stream().synchronize()
     }
 
@@ -163,7 +176,7 @@ impl<T: Element> DeviceSlice<T> {
         let mut values = vec![T::default(); self.len()];
         let bytes = Bytes::new(&mut values);
         // SAFETY: the lengths are equal, and the copy ends before the borrow does.
-        unsafe { self.stream().download(bytes.0.as_mut_ptr(), self.region.span) }?;
+        unsafe { self.stream().download(bytes.0.as_mut_ptr(), self.region.span()) }?;
         self.stream().synchronize()?;
         drop(bytes);
         Ok(values)

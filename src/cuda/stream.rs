@@ -130,7 +130,7 @@ impl Stream {
     }
 
     /// Makes what is queued from now on wait, on the device.
-    pub(super) fn wait(&self, event: &Event) -> Result<()> {
+    pub(crate) fn wait(&self, event: &Event) -> Result<()> {
         // SAFETY: both are alive. The wait outlives the event's handle.
         unsafe { cuda!(self.device(), cuStreamWaitEvent(self.0.handle, event.handle, 0)) }
     }
@@ -162,7 +162,7 @@ impl Stream {
         }
     }
 
-    pub(super) fn copy(&self, to: Span, from: Span) -> Result<()> {
+    pub(crate) fn copy(&self, to: Span, from: Span) -> Result<()> {
         assert_eq!(to.bytes, from.bytes);
         if to.bytes == 0 {
             return Ok(());

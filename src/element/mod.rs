@@ -12,6 +12,6 @@ mod wire;
 
 pub(crate) use reducer::{Reduce, Reducer};
 pub(crate) use scale::scale;
-pub(crate) use types::{Bytes, DType};
-pub use types::{Element, ReduceOp};
+pub(crate) use types::Bytes;
+pub use types::{DType, Element, ReduceOp};
 pub use wire::{Reduction, Wire};

@@ -50,7 +50,7 @@ macro_rules! elements {
         /// An element type, as a value.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum DType {
-            $($variant),*
+            $(#[doc = concat!("`", stringify!($type), "`.")] $variant),*
         }
 
         impl DType {
@@ -114,13 +114,21 @@ impl<'a> Bytes<'a> {
         // which `drop` repairs before the borrow of `values` ends.
         Self(unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), len) }, T::DTYPE)
     }
+
+    /// For memory that Rust never sees as elements.
+    pub(crate) fn of(dtype: DType, bytes: &'a mut [u8]) -> Self {
+        Self(bytes, dtype)
+    }
 }
 
 impl Drop for Bytes<'_> {
     #[inline]
     fn drop(&mut self) {
         if self.1 == DType::Bool {
-            self.0.iter_mut().for_each(|byte| *byte = (*byte).min(1));
+            // A buffer that the call has only read must not be written.
+            for byte in self.0.iter_mut().filter(|byte| **byte > 1) {
+                *byte = 1;
+            }
         }
     }
 }

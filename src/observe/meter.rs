@@ -22,12 +22,13 @@ pub struct Counters {
 pub(crate) struct Meter([AtomicU64; 2]);
 
 impl Meter {
-    /// Collectives run one at a time, so this needs no atomic addition, which would be felt.
+    /// Only one thread at a time runs a context's collectives, so this needs no atomic addition, which would be felt.
     #[inline]
     pub(crate) fn add(&self, amount: usize) {
         self.0[0].store(self.0[0].load(Relaxed).wrapping_add(amount as u64), Relaxed);
     }
 
+    #[inline]
     pub(crate) fn add_from_any_thread(&self, amount: usize) {
         self.0[1].fetch_add(amount as u64, Relaxed);
     }

@@ -1,9 +1,11 @@
 //! Counters and the timeline. They know nothing of what they observe.
 #![forbid(unsafe_code)]
 
+mod log;
 mod meter;
 mod trace;
 
+pub(crate) use log::log_aside;
 pub use meter::Counters;
-pub(crate) use meter::{Meter, Meters};
+pub(crate) use meter::Meters;
 pub(crate) use trace::Trace;

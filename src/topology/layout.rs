@@ -57,10 +57,12 @@ impl Layout {
         Self { nodes, places, ranks_before, largest_node }
     }
 
+    #[inline]
     pub(crate) fn world_size(&self) -> usize {
         self.places.len()
     }
 
+    #[inline]
     pub(crate) fn node_count(&self) -> usize {
         self.nodes.len()
     }
@@ -69,15 +71,18 @@ impl Layout {
         self.largest_node
     }
 
+    #[inline]
     pub(crate) fn node_of(&self, rank: Rank) -> Node {
         self.places[rank.0].0
     }
 
+    #[inline]
     pub(crate) fn local_rank(&self, rank: Rank) -> LocalRank {
         self.places[rank.0].1
     }
 
     /// Indexed by local rank.
+    #[inline]
     pub(crate) fn ranks_on(&self, node: Node) -> &[Rank] {
         &self.nodes[node.0]
     }

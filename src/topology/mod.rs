@@ -1,13 +1,17 @@
-//! From endpoints to nodes, and from buffers to pieces.
+//! From endpoints to nodes, and from buffers to chunks.
 #![forbid(unsafe_code)]
 
+mod chunks;
 mod hostlist;
+mod ids;
 mod layout;
-mod pieces;
 mod strategy;
+mod view;
 
+pub(crate) use chunks::{CHUNK_BYTES, Chunks, GRAIN, ROUND_BYTES, Sizes, fifo_bytes};
 pub(crate) use hostlist::expand as expand_hostlist;
+pub(crate) use ids::{ContextId, ProcessId};
 pub(crate) use layout::{Layout, LocalRank, MAX_NODE_RANKS, MAX_RANKS, Node, Rank};
-pub(crate) use pieces::{GRAIN, Pieces, ROUND_BYTES, Sizes};
 pub use strategy::ParallelStrategy;
 pub(crate) use strategy::{Endpoint, Host};
+pub(crate) use view::Topology;

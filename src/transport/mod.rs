@@ -1,18 +1,32 @@
-//! Frames over TCP, shared memory and plain memory, and the loop that polls them.
+//! Frames between the processes of a job, over shared memory and TCP.
+//!
+//! A process has one `Link` to each peer, whatever its contexts. A [`Multiplexer`] shares that among
+//! channels: one for each collective call, and one for all messages. A call sees a [`Channel`].
 
-mod descriptor;
-#[cfg(any(test, fuzzing))]
-pub(crate) mod fuzz;
-mod mail;
+mod channel;
+mod frame;
+mod group;
+mod job_channel;
+mod link;
+mod links;
+mod loopback;
+mod multiplexer;
 #[cfg(test)]
-pub(crate) mod memory;
+mod multiplexer_tests;
+mod pace;
 mod shm;
+#[cfg(test)]
+pub(crate) mod simulated;
+mod sleep;
 mod tcp;
-mod traffic;
-mod wait;
+mod waiter;
 
-pub(crate) use descriptor::{Descriptor, Origin};
-pub(crate) use mail::{Correspondents, Direction, LETTER_BYTES, Label, Offer, Post, check_soon};
-pub(crate) use shm::{ActiveBoard, SharedBoard, can_share_memory};
-pub(crate) use traffic::{Peers, Traffic};
-pub(crate) use wait::{Waiter, nap};
+pub(crate) use channel::{Channel, Votes};
+pub(crate) use frame::{ChannelId, FIRST_MESSAGE_KIND, Header};
+pub(crate) use group::Group;
+pub(crate) use job_channel::{JobChannel, Stall};
+pub(crate) use links::{Dial, Links};
+pub(crate) use multiplexer::Multiplexer;
+pub(crate) use pace::Pace;
+pub(crate) use shm::can_share_memory;
+pub(crate) use waiter::{LONGEST_SLEEP, Waiter};

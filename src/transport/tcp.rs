@@ -1,96 +1,122 @@
-//! [`Link`] over TCP: a signature, then the payload, moved straight to and from the caller's memory.
+//! A link over TCP. Payloads move straight to and from the callers' memory where they can.
 //!
-//! Exactly a frame is read at a time, and nothing else is ever sent. A socket therefore holds no
-//! unread byte when a rank exits, which would reset it and drop that rank's last frames.
+//! A frame must not be left half written, since its caller may fail or stall while other channels
+//! need the socket. So whatever the socket has no room for is copied to a backlog.
 
-use super::traffic::{Peers, Stall, Stream, Traffic};
+use super::{Header, link::Link};
 use crate::{
-    collectives::{Fault, Link, Signature, Step, Trouble},
-    topology::Rank,
+    net::{DataStream, LinkError},
+    topology::CHUNK_BYTES,
 };
-use bytemuck::{bytes_of, bytes_of_mut};
-use rustix::{
-    event::PollFlags,
-    io::Errno,
-    net::{RecvFlags, SendFlags, recvmsg, sendmsg},
-};
-use std::{
-    cell::Cell,
-    io::{IoSlice, IoSliceMut},
-    task::{Poll, ready},
-};
+use bytemuck::{bytes_of, pod_read_unaligned};
+use std::{io::IoSlice, ops::Range};
 
-const HEADER: usize = size_of::<Signature>();
+const HEADER: usize = size_of::<Header>();
+/// Frames that together take no more than this share a system call.
+const COALESCED_BYTES: usize = 4 << 10;
+/// One system call reads a header with up to this much behind it. Copying it costs less than another.
+const READ_AHEAD_BYTES: usize = 68 << 10;
 
-impl<P: Peers> Traffic<P> {
-    /// Counts what a system call moved. Ready means that the whole frame has.
-    fn advance(
-        &self,
-        (peer, readiness): (Rank, PollFlags),
-        done: &Cell<usize>,
-        len: usize,
-        moved: Result<usize, Errno>,
-    ) -> Step {
-        match moved {
-            Err(Errno::AGAIN | Errno::INTR) => {}
-            Err(cause @ (Errno::NOMEM | Errno::NOBUFS)) => {
-                return Poll::Ready(
-                    Err(Trouble::Local(format!("a socket failed: {cause}")).into()),
-                );
-            }
-            Ok(0) | Err(_) => return Poll::Ready(Err(Trouble::Closed(peer).into())),
-            Ok(bytes) => {
-                self.moved.set(true);
-                done.set((done.get() + bytes) % (HEADER + len));
-                if done.get() == 0 {
-                    let meters = self.peers.meters(peer);
-                    let meter =
-                        if readiness == PollFlags::OUT { &meters.sent } else { &meters.received };
-                    meter.add(len);
-                    return Poll::Ready(Ok(()));
-                }
-            }
+pub(super) struct TcpLink {
+    pub stream: DataStream,
+    backlog: Vec<u8>,
+    /// How much of the backlog has been written.
+    written: usize,
+    inbox: Box<[u8]>,
+    unread: Range<usize>,
+    head: Option<Header>,
+    /// Whether the last frame was large. More such are likely, and are read straight to their place.
+    is_streaming: bool,
+}
+
+impl TcpLink {
+    /// Only the pages of the buffers that are used take memory.
+    pub fn new(stream: DataStream) -> Self {
+        Self {
+            stream,
+            backlog: Vec::with_capacity(COALESCED_BYTES + HEADER + CHUNK_BYTES),
+            written: 0,
+            inbox: vec![0; READ_AHEAD_BYTES].into(),
+            unread: 0..0,
+            head: None,
+            is_streaming: false,
         }
-        self.stall(Stall::Socket(peer, readiness))
+    }
+
+    /// Writes the backlog and then `frame`. Returns how much of `frame` went, if all the backlog did.
+    fn write(&mut self, frame: [&[u8]; 2]) -> Result<Option<usize>, LinkError> {
+        let backlog = &self.backlog[self.written..];
+        let waiting = backlog.len();
+        let written = self.stream.write(&[backlog, frame[0], frame[1]].map(IoSlice::new))?;
+        if written < waiting {
+            self.written += written;
+            return Ok(None);
+        }
+        self.backlog.clear();
+        self.written = 0;
+        Ok(Some(written - waiting))
+    }
+
+    fn read_ahead(&self) -> usize {
+        if self.is_streaming { COALESCED_BYTES } else { READ_AHEAD_BYTES }
     }
 }
 
-impl<P: Peers> Link for Traffic<P> {
-    async fn timed(
-        &self,
-        stage: &'static str,
-        work: impl Future<Output = Result<(), Fault>>,
-    ) -> Result<(), Fault> {
-        let start = self.peers.stage_start();
-        work.await?;
-        start.into_iter().for_each(|start| self.peers.stage_end(stage, start));
-        Ok(())
+impl Link for TcpLink {
+    fn max_payload(&self) -> usize {
+        CHUNK_BYTES
     }
 
-    fn send(&self, to: Rank, frame: &[u8]) -> Step {
-        let Stream { socket, sent, .. } = ready!(self.stream(to));
-        let header = self.call.get();
-        let rest = [
-            IoSlice::new(&bytes_of(&header)[sent.get().min(HEADER)..]),
-            IoSlice::new(&frame[sent.get().saturating_sub(HEADER)..]),
-        ];
-        let moved = sendmsg(socket, &rest, &mut Default::default(), SendFlags::NOSIGNAL);
-        self.advance((to, PollFlags::OUT), sent, frame.len(), moved)
+    fn send(&mut self, header: &Header, payload: &[u8], more: bool) -> Result<bool, LinkError> {
+        let header = bytes_of(header);
+        let is_held_back = more && self.backlog.len() + HEADER + payload.len() <= COALESCED_BYTES;
+        let written = if is_held_back { Some(0) } else { self.write([header, payload])? };
+        let Some(written) = written else { return Ok(false) };
+        self.backlog.extend_from_slice(&header[written.min(HEADER)..]);
+        self.backlog.extend_from_slice(&payload[written.saturating_sub(HEADER)..]);
+        Ok(true)
     }
 
-    fn recv(&self, from: Rank, frame: &mut [u8]) -> Step {
-        let Stream { socket, received, header, .. } = ready!(self.stream(from));
-        let (mut theirs, before, len) = (header.get(), received.get(), frame.len());
-        let mut rest = [
-            IoSliceMut::new(&mut bytes_of_mut(&mut theirs)[before.min(HEADER)..]),
-            IoSliceMut::new(&mut frame[before.saturating_sub(HEADER)..]),
-        ];
-        let moved = recvmsg(socket, &mut rest, &mut Default::default(), RecvFlags::empty());
-        let moved = moved.map(|message| message.bytes);
-        header.set(theirs);
-        if before + moved.unwrap_or(0) >= HEADER {
-            self.check(from, theirs)?;
+    fn flush(&mut self) -> Result<bool, LinkError> {
+        Ok(self.backlog.is_empty() || self.write([&[], &[]])?.is_some())
+    }
+
+    fn peek(&mut self) -> Result<Option<Header>, LinkError> {
+        if self.head.is_some() {
+            return Ok(self.head);
         }
-        self.advance((from, PollFlags::IN), received, len, moved)
+        if self.unread.len() < HEADER {
+            let kept = self.unread.len();
+            let end = self.read_ahead();
+            self.inbox.copy_within(self.unread.clone(), 0);
+            self.unread = 0..kept;
+            self.unread.end += self.stream.read(&mut [], &mut self.inbox[kept..end])?;
+        }
+        let Some(bytes) = self.inbox[self.unread.clone()].get(..HEADER) else { return Ok(None) };
+        let header: Header = pod_read_unaligned(bytes);
+        if header.payload_len() > CHUNK_BYTES {
+            return Err(LinkError::Closed);
+        }
+        self.unread.start += HEADER;
+        self.is_streaming = header.payload_len() > READ_AHEAD_BYTES;
+        self.head = Some(header);
+        Ok(self.head)
+    }
+
+    fn read(&mut self, _: usize, rest: &mut [u8]) -> Result<usize, LinkError> {
+        let buffered = self.unread.len().min(rest.len());
+        let (first, second) = rest.split_at_mut(buffered);
+        first.copy_from_slice(&self.inbox[self.unread.start..][..buffered]);
+        self.unread.start += buffered;
+        if second.is_empty() {
+            return Ok(buffered);
+        }
+        let read = self.stream.read(second, &mut self.inbox[..COALESCED_BYTES])?;
+        self.unread = 0..read.saturating_sub(second.len());
+        Ok(buffered + read.min(second.len()))
+    }
+
+    fn pop(&mut self) {
+        self.head = None;
     }
 }

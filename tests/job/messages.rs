@@ -11,11 +11,11 @@ use tierce::{ErrorKind, HeterParallelContext, Result};
 
 const LARGE: usize = 3_000_001;
 
-/// Sizes on both sides of a letter and of a chunk.
+/// Sizes on both sides of an eager message and of a bounce buffer.
 pub fn check_ring(ctx: &HeterParallelContext, memory: &impl Memory) -> Result<()> {
     let (me, ranks) = (ctx.rank(), ctx.world_size());
     let (next, previous) = ((me + 1) % ranks, (me + ranks - 1) % ranks);
-    for len in [0, 1, 8192, 8193, 1 << 19, (1 << 19) + 1, LARGE] {
+    for len in [0, 1, 32_768, 32_769, 1 << 19, (1 << 19) + 1, LARGE] {
         let own = memory.hold(input::<i16>(me, len))?;
         let [mut first, mut second] = [memory.hold(vec![0; len])?, memory.hold(vec![0; len])?];
         ctx.send_recv(&own, next, &mut first, previous)?;
@@ -106,11 +106,10 @@ fn a_server_probes_and_takes_any_sender_while_they_leave_one_by_one() {
 #[test]
 fn a_bad_peer_is_refused_and_the_context_stays_usable() {
     Job::of(|ctx| {
-        let (me, other) = (ctx.rank(), ctx.rank() ^ 1);
+        let other = ctx.rank() ^ 1;
         for (outcome, expected) in [
-            (ctx.send(&[1], me), "which is this rank"),
             (ctx.recv(&mut [1], 4), "recv has peer 4: expected a rank from 0 to 3"),
-            (ctx.send_recv(&[1], other, &mut [1], me), "send_recv has peer"),
+            (ctx.send_recv(&[1], other, &mut [1], 4), "send_recv has peer"),
             (ctx.start_send([1], 9).wait().map(drop).map_err(Into::into), "send has peer 9"),
         ] {
             assert!(outcome.unwrap_err().to_string().contains(expected));

@@ -12,8 +12,9 @@ from typing import Any
 
 def _make_backend(place: Any) -> Any:
     from ._backend import Backend
+    from ._group import open_group
 
-    return Backend(place)
+    return Backend(open_group(place))
 
 
 def _register() -> None:

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from . import _calls as calls
 from . import _compat as compat
+from . import _plain as plain
 from . import _sparse as sparse
 from ._group import Group
 from ._options import NO_TIMEOUT, Options
 from ._plan import Plan, Refusal
-from ._rendezvous import join
 from ._work import Work
 
 Tensors = list[Tensor]
@@ -23,12 +23,20 @@ _BLOCKING = Options(asyncOp=False)
 class Backend(compat.BackendBase):
     """Its methods are PyTorch's, with PyTorch's names. Ranks are those of the group."""
 
-    def __init__(self, place: Any) -> None:
-        rank, size = place.group_rank, place.group_size
-        super().__init__(rank, size)
-        context = join(place.store, rank, size, place.timeout, place.global_ranks_in_group)
-        self._group = Group(context, rank, size)
-        self._run = self._group.collective
+    def __init__(self, group: Group) -> None:
+        super().__init__(group.rank, group.size)
+        self._group = group
+        self._run = group.collective
+        self._run_plain = group.run_plain
+
+    def split(self, store: Any, ranks: list[int], opts: Any) -> "Backend | None":
+        """Every rank calls it, but only those in `ranks` take part."""
+        if self._group.rank not in ranks:
+            return None
+        return Backend(self._group.split(list(ranks), opts.timeout))
+
+    def perform_nocolor_split(self, device: Any) -> None:
+        """A rank outside a new group has nothing to do."""
 
     def getBackendName(self) -> str:
         return "tierce"
@@ -40,7 +48,7 @@ class Backend(compat.BackendBase):
         """Every rank counts from 0, so there is nothing to agree on."""
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._group.context.set_timeout(False, timeout)
+        self._group.context.set_timeout(timeout)
 
     def abort(self) -> None:
         self._group.context.abort("its process group was aborted")
@@ -67,7 +75,7 @@ class Backend(compat.BackendBase):
             raise
 
     def allreduce(self, tensors: Tensors, opts: Any) -> Work | None:
-        if len(tensors) == 1 and self._group.all_reduce_at_once(tensors[0], opts):
+        if self._run_plain(opts, plain.all_reduce, tensors, opts.reduceOp):
             return None
         if len(tensors) == 1 and tensors[0].is_sparse:
             return self.allreduce_sparse(tensors, opts)
@@ -93,6 +101,9 @@ class Backend(compat.BackendBase):
         return self._run(name, opts, calls.all_reduce_coalesced, tensors, opts.reduceOp)
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Work | None:
+        group = self._group
+        if self._run_plain(opts, plain.broadcast, tensors, opts.rootRank, group.rank, group.size):
+            return None
         return self._run("broadcast", opts, calls.broadcast, tensors, opts.rootRank)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work | None:
@@ -107,6 +118,8 @@ class Backend(compat.BackendBase):
         return self._run("all_gather_coalesced", opts, calls.all_gather_coalesced, outputs, inputs)
 
     def all_gather_single(self, output: Tensor, own: Tensor, opts: Any) -> Work | None:
+        if self._run_plain(opts, plain.all_gather, output, own):
+            return None
         return self.all_gather_single_coalesced([output], [own], opts)
 
     def all_gather_single_coalesced(
@@ -119,6 +132,8 @@ class Backend(compat.BackendBase):
         return self._run("reduce_scatter", opts, calls.reduce_scatter, outputs, inputs, op)
 
     def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any) -> Work | None:
+        if self._run_plain(opts, plain.reduce_scatter, output, whole, opts.reduceOp):
+            return None
         return self.reduce_scatter_single_coalesced([output], [whole], opts)
 
     def reduce_scatter_single_coalesced(
@@ -133,6 +148,9 @@ class Backend(compat.BackendBase):
     def all_to_all_single(
         self, output: Tensor, whole: Tensor, expected: list[int], sent: list[int], opts: Any
     ) -> Work | None:
+        is_even = not (expected or sent)
+        if is_even and self._run_plain(opts, plain.all_to_all, output, whole, self._group.size):
+            return None
         return self._run("all_to_all", opts, calls.all_to_all_single, output, whole, expected, sent)
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work | None:
@@ -145,10 +163,14 @@ class Backend(compat.BackendBase):
         return self._run("scatter", opts, calls.scatter, outputs, inputs, opts.rootRank)
 
     def send(self, tensors: Tensors, to: int, tag: int) -> Work:
-        return self._group.message("send", calls.send, tensors, to, tag)
+        step = plain.message(tensors, to, tag, self._group.size, is_send=True)
+        work = self._group.start_plain("send", step, [])
+        return work or self._group.message("send", calls.send, tensors, to, tag)
 
     def recv(self, tensors: Tensors, sender: int, tag: int) -> Work:
-        return self._group.message("recv", calls.recv, tensors, sender, tag)
+        step = plain.message(tensors, sender, tag, self._group.size, is_send=False)
+        work = self._group.start_plain("recv", step, tensors)
+        return work or self._group.message("recv", calls.recv, tensors, sender, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         compat.check_receive_from_any_rank()

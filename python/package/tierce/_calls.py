@@ -56,12 +56,12 @@ def _reduced(plan: Plan, op: ReduceOp, data: Tensor, in_place: bool) -> tuple[st
 
 
 def barrier(plan: Plan) -> None:
-    plan.add(Request.Barrier())
+    plan.add(Request.barrier())
 
 
 def all_reduce(plan: Plan, tensors: Tensors, op: ReduceOp) -> None:
     name, data = _reduced(plan, op, plan.update(only(tensors)), in_place=True)
-    plan.add(Request.AllReduce(name), target=data)
+    plan.add(Request.all_reduce(name), target=data)
 
 
 def all_reduce_coalesced(plan: Plan, tensors: Tensors, op: ReduceOp) -> None:
@@ -69,16 +69,16 @@ def all_reduce_coalesced(plan: Plan, tensors: Tensors, op: ReduceOp) -> None:
         alike = list(run)
         data = plan.update(alike[0]) if len(alike) == 1 else plan.spread(alike, plan.join(alike))
         name, data = _reduced(plan, op, data, in_place=True)
-        plan.add(Request.AllReduce(name), target=data)
+        plan.add(Request.all_reduce(name), target=data)
 
 
 def broadcast(plan: Plan, tensors: Tensors, root: int) -> None:
     tensor = only(tensors)
     if _rank(plan, "root", root) == plan.rank:
         plan.results.append(tensor)
-        plan.add(Request.Broadcast(root), target=plan.read(tensor))
+        plan.add(Request.broadcast(root), plan.read(tensor))
     else:
-        plan.add(Request.Broadcast(root), target=plan.write(tensor))
+        plan.add(Request.broadcast(root), target=plan.write(tensor))
 
 
 def reduce(plan: Plan, tensors: Tensors, op: ReduceOp, root: int) -> None:
@@ -86,13 +86,17 @@ def reduce(plan: Plan, tensors: Tensors, op: ReduceOp, root: int) -> None:
     data = plan.update(tensor) if is_root else plan.read(tensor)
     name, data = _reduced(plan, op, data, in_place=is_root)
     plan.results = [tensor]
-    plan.add(Request.Reduce(name, root), target=data)
+    if is_root:
+        plan.add(Request.reduce(name, root), target=data)
+    else:
+        plan.add(Request.reduce(name, root), data)
 
 
 def all_gather(plan: Plan, outputs: Sequence[Tensors], inputs: Tensors) -> None:
     shares = _one_list(plan, outputs)
     lengths = counts(shares)
-    request = Request.AllGather() if len(set(lengths)) == 1 else Request.AllGatherVarying(lengths)
+    is_even = len(set(lengths)) == 1
+    request = Request.all_gather() if is_even else Request.all_gather_varying(lengths)
     plan.add(request, plan.read(only(inputs)), plan.spread(shares))
 
 
@@ -101,7 +105,7 @@ def all_gather_coalesced(plan: Plan, outputs: Sequence[Tensors], inputs: Tensors
     for share in _for_each_rank(plan, "lists of outputs", outputs):
         if (found := [tensor.numel() for tensor in share]) != lengths:
             raise Refusal(f"outputs of {found} elements: expected {lengths}, as its inputs have")
-    plan.add(Request.AllGather(), plan.join(inputs), plan.spread([*itertools.chain(*outputs)]))
+    plan.add(Request.all_gather(), plan.join(inputs), plan.spread([*itertools.chain(*outputs)]))
 
 
 def all_gather_single(plan: Plan, outputs: Tensors, inputs: Tensors) -> None:
@@ -112,9 +116,9 @@ def all_gather_single(plan: Plan, outputs: Tensors, inputs: Tensors) -> None:
             and source.data_ptr() == target.data_ptr() + plan.rank * source.nbytes
             and (source.dtype, source.nbytes * plan.size) == (target.dtype, target.nbytes)
         ):
-            plan.add(Request.AllGatherInPlace(), target=target)
+            plan.add(Request.all_gather(), target=target)
         else:
-            plan.add(Request.AllGather(), source, target)
+            plan.add(Request.all_gather(), source, target)
 
 
 def reduce_scatter(plan: Plan, outputs: Tensors, inputs: Sequence[Tensors], op: ReduceOp) -> None:
@@ -122,13 +126,15 @@ def reduce_scatter(plan: Plan, outputs: Tensors, inputs: Sequence[Tensors], op: 
     name, data = _reduced(plan, op, plan.join(shares), in_place=True)
     lengths = [share.numel() for share in shares]
     if len(set(lengths)) == 1:
-        plan.add(Request.ReduceScatter(name), data, plan.write(output))
+        plan.add(Request.reduce_scatter(name), data, plan.write(output))
         return
     if (output.numel(), output.dtype) != (lengths[plan.rank], data.dtype):
         raise Refusal(f"an output unlike its input for rank {plan.rank}, in length or type")
     for root, share in enumerate(data.split_with_sizes(lengths)):
-        target = plan.spread([output], share) if root == plan.rank else share
-        plan.add(Request.Reduce(name, root), target=target)
+        if root == plan.rank:
+            plan.add(Request.reduce(name, root), target=plan.spread([output], share))
+        else:
+            plan.add(Request.reduce(name, root), share)
 
 
 def reduce_scatter_single(plan: Plan, outputs: Tensors, inputs: Tensors, op: ReduceOp) -> None:
@@ -137,13 +143,13 @@ def reduce_scatter_single(plan: Plan, outputs: Tensors, inputs: Tensors, op: Red
         # Of two that overlap, the output is the smaller to stage.
         is_inside = overlap(source, plan.check(output))
         target = plan.spread([output]) if is_inside else plan.write(output)
-        plan.add(Request.ReduceScatter(name), source, target)
+        plan.add(Request.reduce_scatter(name), source, target)
 
 
 def all_to_all(plan: Plan, outputs: Tensors, inputs: Tensors) -> None:
     sent = counts(_for_each_rank(plan, "inputs", inputs))
     expected = counts(_for_each_rank(plan, "outputs", outputs))
-    plan.add(Request.AllToAll(sent, expected), plan.join(inputs), plan.spread(outputs))
+    plan.add(Request.all_to_all(sent, expected), plan.join(inputs), plan.spread(outputs))
 
 
 def _split(plan: Plan, what: str, tensor: Tensor, rows: Sequence[int]) -> list[int]:
@@ -163,24 +169,24 @@ def all_to_all_single(
     # Always with counts, since one rank may list equal splits where another lists none.
     source, target = plan.read(whole), plan.write(output)
     splits = _split(plan, "input", whole, sent), _split(plan, "output", output, expected)
-    plan.add(Request.AllToAll(*splits), source, target)
+    plan.add(Request.all_to_all(*splits), source, target)
 
 
 def gather(plan: Plan, outputs: Sequence[Tensors], inputs: Tensors, root: int) -> None:
     own, is_root = only(inputs), _rank(plan, "root", root) == plan.rank
     target = plan.spread(_alike(_one_list(plan, outputs), own)) if is_root else None
-    plan.add(Request.Gather(root), plan.read(own), target)
+    plan.add(Request.gather(root), plan.read(own), target)
 
 
 def gather_single(plan: Plan, output: Tensor, own: Tensor, root: int) -> None:
     target = plan.write(output) if _rank(plan, "root", root) == plan.rank else None
-    plan.add(Request.Gather(root), plan.read(own), target)
+    plan.add(Request.gather(root), plan.read(own), target)
 
 
 def scatter(plan: Plan, outputs: Tensors, inputs: Sequence[Tensors], root: int) -> None:
     own, is_root = only(outputs), _rank(plan, "root", root) == plan.rank
     source = plan.join(_alike(_one_list(plan, inputs), own)) if is_root else None
-    plan.add(Request.Scatter(root), source, plan.write(own))
+    plan.add(Request.scatter(root), source, plan.write(own))
 
 
 def _tag(tag: int) -> int:
@@ -189,16 +195,10 @@ def _tag(tag: int) -> int:
     return tag
 
 
-def _peer(plan: Plan, rank: int) -> int:
-    if _rank(plan, "peer", rank) == plan.rank:
-        raise Refusal(f"peer {rank}, which is this rank: expected another")
-    return rank
-
-
 def send(plan: Plan, tensors: Tensors, to: int, tag: int) -> None:
-    plan.add(Request.Send(_peer(plan, to), _tag(tag)), plan.read(only(tensors)))
+    plan.add(Request.send(_rank(plan, "peer", to), _tag(tag)), plan.read(only(tensors)))
 
 
 def recv(plan: Plan, tensors: Tensors, sender: int | None, tag: int) -> None:
-    request = Request.Recv(None if sender is None else _peer(plan, sender), _tag(tag))
-    plan.add(request, target=plan.write(only(tensors)))
+    peer = None if sender is None else _rank(plan, "peer", sender)
+    plan.add(Request.recv(peer, _tag(tag)), target=plan.write(only(tensors)))

@@ -12,7 +12,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from types import FrameType, ModuleType
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -23,9 +23,6 @@ from torch.distributed import distributed_c10d
 from torch.futures import Future
 
 from ._options import NO_TIMEOUT, Options
-
-if TYPE_CHECKING:
-    from ._backend import Backend
 
 TensorFuture = Future[list[Tensor]]
 
@@ -59,7 +56,7 @@ class _Plugins(dict[str, Any]):
         return [name for name in self if name != "TIERCE"]
 
 
-def register(make: Callable[[Any], "Backend"]) -> None:
+def register(make: Callable[[Any], Any]) -> None:
     """`make` joins the group that PyTorch describes to it."""
     create = functools.partial(_create, make)
     dist.Backend.register_backend("tierce", create, extended_api=True, devices=["cpu", "cuda"])
@@ -77,7 +74,7 @@ def _mixed_backends() -> str | None:
     return str(config)
 
 
-def _create(make: Callable[[Any], "Backend"], place: Any, options: object = None) -> Any:
+def _create(make: Callable[[Any], Any], place: Any, options: object = None) -> Any:
     """Joins a group, and returns a backend or an adapter for it, as this version needs."""
     if _VERSION < (2, 7):
         raise _too_old("tierce", "2.7")
@@ -105,7 +102,12 @@ if TYPE_CHECKING or _HAS_BACKEND_CLASS:
     class BackendBase(c10d.Backend):
         # On 2.14 and 2.15, reading the inherited properties recurses without end.
         supports_coalescing = False
-        supports_splitting = False
+        supports_splitting = True
+
+        @property
+        def options(self) -> Any:
+            """PyTorch fills these in for `split`."""
+            return c10d.Backend.Options("tierce")
 
 else:
 
@@ -222,9 +224,11 @@ class ProcessGroup(dist.ProcessGroup):
 
     # PyTorch reads these from the result of `_get_backend`.
     supports_coalescing = False
-    supports_splitting = False
+    # Before this method came, `split_group` could make only NCCL's groups.
+    supports_splitting = hasattr(dist.ProcessGroup, "split_group")
+    options = None
 
-    def __init__(self, backend: "Backend", place: Any) -> None:
+    def __init__(self, backend: Any, place: Any) -> None:
         super().__init__(place.group_rank, place.group_size)
         self._backend = backend
         self._rank: int = place.group_rank
@@ -275,6 +279,25 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> None:
         options = Options(asyncOp=False, timeout=NO_TIMEOUT if timeout is None else timeout)
         self._backend.monitored_barrier(options, wait_all_ranks)
+
+    def split_group(  # type: ignore[override]
+        self, ranks: list[int], timeout: timedelta, group_name: str, group_desc: str | None, **_: Any
+    ) -> "ProcessGroup | None":
+        backend = self._backend.split(None, ranks, Options(asyncOp=False, timeout=timeout))
+        if backend is None:
+            return None
+        place = SimpleNamespace(
+            group_rank=ranks.index(self._rank),
+            group_size=len(ranks),
+            group_id=group_name,
+            store=dist.PrefixStore(f"{group_name}/", self._store),
+        )
+        group = ProcessGroup(backend, place)
+        group._set_group_desc(group_desc or f"{self._description}:split")
+        return group
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        self._backend.perform_nocolor_split(device)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._backend.set_timeout(timeout)

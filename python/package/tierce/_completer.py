@@ -1,13 +1,15 @@
-"""The threads that act on a call's end when nobody waits for it."""
+"""The threads that act on a call's end when nobody waits for it. All groups share them."""
 
 import contextlib
 import itertools
 import threading
 from collections.abc import Callable
 
-from ._native import Call, Context
+from ._native import Call, Queue
 
 _MAX_IDLE = 4
+# The token that ends a thread. Those of calls come after it.
+_STOP = 1
 
 
 class Completer:
@@ -17,11 +19,11 @@ class Completer:
     always listening, however many are busy.
     """
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self) -> None:
+        self.queue = Queue()
         self._lock = threading.Lock()
-        self._tokens = itertools.count()
-        self._actions: dict[int, Callable[[], object]] = {}
+        self._tokens = itertools.count(_STOP + 1)
+        self._watched: dict[int, tuple[Call, Callable[[], object]]] = {}
         self._threads: set[threading.Thread] = set()
         self._listening = 0
         self._is_stopped = False
@@ -30,7 +32,7 @@ class Completer:
         with self._lock:
             if not self._is_stopped:
                 token = next(self._tokens)
-                self._actions[token] = action
+                self._watched[token] = call, action
                 self._keep_listening()
                 call.watch(token)
                 return
@@ -45,20 +47,20 @@ class Completer:
 
     def catch_up(self) -> None:
         """Runs whatever is due. Programs use a barrier in place of a wait for each call."""
-        for action in self._actions.copy().values():
+        for _, action in self._watched.copy().values():
             action()
 
     def stop(self) -> None:
         """Ends the threads: one still at work would abort the process at exit."""
         with self._lock:
             self._is_stopped = True
-        self._context.stop_watching()
+        self.queue.push(_STOP)
         while threads := self._threads - {threading.current_thread()}:
             for thread in threads:
                 thread.join()
 
     def _keep_listening(self) -> None:
-        if not (self._listening or (self._is_stopped and not self._actions)):
+        if not (self._listening or (self._is_stopped and not self._watched)):
             # Python would wait for any other kind of thread before `atexit` could end it.
             thread = threading.Thread(target=self._serve, name="tierce-futures", daemon=True)
             # No thread can start while the interpreter shuts down.
@@ -76,15 +78,18 @@ class Completer:
                 self._threads.discard(threading.current_thread())
 
     def _act_once(self) -> bool:
-        token = self._context.next_ended()
+        while (token := self.queue.pop()) is None:
+            for call, _ in self._watched.copy().values():
+                call.cancel_if_interrupted()
         with self._lock:
             self._listening -= 1
-            if token is None:
+            if token == _STOP:
+                self.queue.push(_STOP)
                 return False
             self._keep_listening()
-        self._actions[token]()
+        self._watched[token][1]()
         with self._lock:
-            del self._actions[token]
+            del self._watched[token]
             is_needed = self._listening < _MAX_IDLE
             self._listening += is_needed
             return is_needed

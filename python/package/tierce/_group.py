@@ -13,25 +13,55 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._completer import Completer
-from ._native import Call, Context, Request
-from ._plan import NO_MEMORY, Plan, Refusal, plain_all_reduce
+from ._native import Context, Request
+from ._plan import Plan, Refusal, Step
+from ._rendezvous import derive, join
 from ._streams import current_stream, raw
-from ._work import Work
+from ._work import CallSite, Work
 
 _ZERO = timedelta(0)
 _GRACE_AT_EXIT, _GRACE_IN_FAILURE = timedelta(seconds=10), timedelta(seconds=2)
+# The library's names for the calls that PyTorch names otherwise.
+_LIBRARY_NAMES = {
+    "all_gather_coalesced": "all_gather",
+    "all_reduce_coalesced": "all_reduce",
+    "all_to_all": "all_to_all_varying",
+    "monitored_barrier": "barrier",
+}
 _is_profiling = torch._C._autograd._profiler_enabled
 _open: list["Group"] = []
 
 
-class Group:
-    def __init__(self, context: Context, rank: int, size: int) -> None:
-        self.context, self.rank, self.size = context, rank, size
+def open_group(place: Any) -> "Group":
+    """Joins the group that PyTorch describes. If the world is tierce's, it is derived from that."""
+    rank, size = place.group_rank, place.group_size
+    members = list(place.global_ranks_in_group)
+    is_world = not dist.is_initialized()
+    world = next((group for group in reversed(_open) if group.is_world), None)
+    if world is not None and not is_world and members and members[rank] == world.rank:
+        return world.split(members, place.timeout)
+    completer = _open[0].completer if _open else Completer()
+    context = join(place.store, rank, size, place.timeout, members, completer.queue)
+    return Group(context, completer, rank, members or list(range(size)), is_world)
+
+
+class Group(CallSite):
+    def __init__(
+        self, context: Context, completer: Completer, rank: int, members: list[int], is_world: bool
+    ) -> None:
+        """`members` are its ranks in the world."""
+        super().__init__(context, completer)
+        self.rank, self.size = rank, len(members)
+        self.members = members
+        self.is_world = is_world
         self.collectives = 0
-        # How many collectives have been started, refused ones included.
-        self.started = 0
-        self.completer = Completer(context)
         _open.append(self)
+
+    def split(self, ranks: list[int], timeout: timedelta) -> "Group":
+        """Joins the group of these ranks, which must include this one."""
+        members = [self.members[rank] for rank in ranks]
+        context = derive(self.context, ranks, timeout, members)
+        return Group(context, self.completer, ranks.index(self.rank), members, is_world=False)
 
     def collective(
         self, name: str, options: Any, lay_out: Callable[..., None], *arguments: object
@@ -45,7 +75,7 @@ class Group:
             raise self.refuse(name, refusal) from None
         limit = options.timeout if options.timeout >= _ZERO else None
         with _profiled(name):
-            if options.asyncOp or limit is not None or plan.is_on_gpu:
+            if options.asyncOp or plan.is_on_gpu:
                 work = self._start(name, plan, limit, is_collective=True)
                 self.completer.start()
                 if options.asyncOp:
@@ -53,20 +83,29 @@ class Group:
                 work.wait()
                 return None
             for step in plan.steps:
-                self.context.run(*step)
+                self.context.run(step, limit)
             if plan.copies:
                 plan.finish()
         return None
 
-    def all_reduce_at_once(self, tensor: Tensor, options: Any) -> bool:
-        """Makes the most common call, if this is one. Says whether it has."""
+    def run_plain(self, options: Any, lay_out: Callable[..., Step | None], *arguments: Any) -> bool:
+        """Makes a blocking call on plain tensors, if this is one. Returns whether it has."""
         if options.asyncOp or options.timeout >= _ZERO or _is_profiling():
             return False
-        if (step := plain_all_reduce(tensor, options.reduceOp)) is None:
+        if (step := lay_out(*arguments)) is None:
             return False
         self.collectives += 1
-        self.context.run(*step)
+        self.context.run(step)
         return True
+
+    def start_plain(self, name: str, step: Step | None, results: list[Tensor]) -> Work | None:
+        """Starts a message on a plain tensor, if this is one."""
+        if step is None or _is_profiling():
+            return None
+        self.completer.start()
+        plan = Plan(self.rank, self.size)
+        plan.results = results
+        return Work(self, name, plan, [self.context.start(step)], is_message=True)
 
     def message(self, name: str, lay_out: Callable[..., None], *arguments: object) -> Work:
         plan = Plan(self.rank, self.size)
@@ -79,24 +118,24 @@ class Group:
             return self._start(name, plan, None, is_collective=False)
 
     def refuse(self, name: str, refusal: Refusal) -> dist.DistBackendError:
-        """Takes the call's turn with one that the library refuses too.
+        """Has the library give the refused call its turn.
 
         Where other ranks made the call, they then hear of a mismatch. They would otherwise wait,
         or take this rank's next call for it.
         """
         self.started += 1
-        self.context.start(Request.AllReduce("AVG"), "uint8", NO_MEMORY, NO_MEMORY, None)
+        self.context.start((Request.refused(_LIBRARY_NAMES.get(name, name)), "uint8", None, None))
         return dist.DistBackendError(f"{name} has {refusal}")
 
     def _start(self, name: str, plan: Plan, limit: timedelta | None, is_collective: bool) -> Work:
         stream = current_stream(plan)
         place = None if stream is None else raw(stream)
-        calls = [self.context.start(*step, place) for step in plan.steps]
+        calls = [self.context.start(step, limit, place) for step in plan.steps]
         # The calls hold their own tensors, and let go when they end.
         plan.steps.clear()
         if is_collective:
             self.started += 1
-        return Work(self, name, plan, calls, stream, limit, is_message=not is_collective)
+        return Work(self, name, plan, calls, stream, is_message=not is_collective)
 
     def ended(self, name: str, plan: Plan) -> Work:
         """The handle of a call whose results are there, or are queued on the current stream."""
@@ -104,30 +143,14 @@ class Group:
             stream.synchronize()
         return Work(self, name, plan, [], stream)
 
-    def enforce(self, call: Call, is_message: bool, limit: timedelta, spent: timedelta) -> None:
-        """Waits for a call that has a timeout of its own.
-
-        The library knows who is missing, but has one timeout for all calls. So a shorter one takes
-        effect only once it has run out, when the group is about to fail anyway.
-        """
-        if call.ends_within(_ZERO):
-            return
-        context, usual = self.context, self.context.timeout(is_message)
-        try:
-            context.set_timeout(is_message, max(usual, limit))
-            if not call.ends_within(max(limit - spent, _ZERO)):
-                context.set_timeout(is_message, limit)
-                call.ends_within(None)
-        finally:
-            context.set_timeout(is_message, usual)
-
-    def wind_down(self, grace: timedelta | None) -> None:
-        """Lets the calls that were started end, and then the threads. Blocking calls still work."""
+    def drain(self, grace: timedelta | None) -> None:
+        """Lets the calls that were started end. Blocking calls still work afterwards."""
         is_failing = sys.exc_info()[1] or getattr(sys, "last_value", None)
-        try:
-            self.context.drain(_GRACE_IN_FAILURE if is_failing else grace)
-        finally:
-            self.completer.stop()
+        self.context.drain(_GRACE_IN_FAILURE if is_failing else grace)
+        self.completer.catch_up()
+
+    def check_exit(self) -> None:
+        """Ends the process if a stream follows a failed call that the program knows nothing of."""
         # A future's error, such as DDP's, reaches the program without the library's knowledge.
         if isinstance(sys.exc_info()[1], RuntimeError):
             self.context.acknowledge()
@@ -137,8 +160,11 @@ class Group:
         if self in _open:
             _open.remove(self)
             try:
-                self.wind_down(None)
+                self.drain(None)
+                self.check_exit()
             finally:
+                if not _open:
+                    self.completer.stop()
                 self.context.close()
 
 
@@ -154,8 +180,13 @@ _UNPROFILED = contextlib.nullcontext()
 @atexit.register
 def _wind_down() -> None:
     # The groups stay open, since handlers that were registered earlier run later.
-    for group in _open[::-1]:
-        group.wind_down(_GRACE_AT_EXIT)
+    try:
+        for group in _open[::-1]:
+            group.drain(_GRACE_AT_EXIT)
+            group.check_exit()
+    finally:
+        if _open:
+            _open[0].completer.stop()
 
 
 # A child has none of the threads, and must leave its parent's groups alone.

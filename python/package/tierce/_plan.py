@@ -10,15 +10,14 @@ from ._compat import premul_factor
 from ._native import Request
 
 Memory = tuple[int, int, object]
-Step = tuple[Request, str, Memory, Memory]
-NO_MEMORY: Memory = (0, 0, None)
+Step = tuple[Request, str, Memory | None, Memory | None]
 CAPTURING = (
     "a stream that is capturing a CUDA graph, which cannot hold a call: "
     "make the call before or after the capture"
 )
 
 # The library's name for a type, and how many of those make one element. Others travel as bytes.
-_TYPES = {
+TYPES = {
     getattr(torch, name): (name, 1)
     for name in (
         *("float16", "bfloat16", "float32", "float64", "int8", "int16", "int32", "int64"),
@@ -29,8 +28,7 @@ _TYPES = {
     torch.complex64: ("float32", 2),
     torch.complex128: ("float64", 2),
 }
-_OPS = {op: name for name, op in dist.ReduceOp.RedOpType.__members__.items() if name != "UNUSED"}
-_ALL_REDUCES = {op: Request.AllReduce(name) for op, name in _OPS.items() if name != "PREMUL_SUM"}
+OPS = {op: name for name, op in dist.ReduceOp.RedOpType.__members__.items() if name != "UNUSED"}
 
 
 class Refusal(Exception):
@@ -59,7 +57,7 @@ def overlap(first: Tensor, second: Tensor) -> bool:
 
 
 def _travels_as(dtype: torch.dtype) -> tuple[str, int]:
-    return _TYPES.get(dtype) or ("uint8", dtype.itemsize)
+    return TYPES.get(dtype) or ("uint8", dtype.itemsize)
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -71,22 +69,6 @@ def _is_backed(tensor: Tensor, needed: int) -> bool:
     """Whether its storage holds `needed` bytes from its first element on."""
     start = tensor.storage_offset() * tensor.itemsize
     return bool(tensor.data_ptr()) and tensor.untyped_storage().nbytes() >= start + needed
-
-
-def plain_all_reduce(tensor: Tensor, op: dist.ReduceOp) -> Step | None:
-    """The step of an allreduce on the host that needs no plan, which would double its time."""
-    request, (name, each) = _ALL_REDUCES.get(op.op), _TYPES.get(tensor.dtype, ("", 0))
-    if (
-        request is not None
-        and each == 1
-        and tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not tensor.is_nested
-        and _is_plain(tensor)
-        and _is_backed(tensor, tensor.nbytes)
-    ):
-        return request, name, NO_MEMORY, (tensor.data_ptr(), tensor.numel(), tensor)
-    return None
 
 
 class Plan:
@@ -174,8 +156,8 @@ class Plan:
 
     def operation(self, op: dist.ReduceOp, data: Tensor) -> tuple[str, Tensor | float | None]:
         """The library's name for `op`, and the factor to apply first, if there is one."""
-        name, dtype = _OPS.get(op.op), data.dtype
-        if name is None or dtype not in _TYPES:
+        name, dtype = OPS.get(op.op), data.dtype
+        if name is None or dtype not in TYPES:
             raise Refusal(f"{op.op.name} on {dtype}, which it cannot reduce")
         if dtype.is_complex and name not in ("SUM", "AVG", "PREMUL_SUM"):
             raise Refusal(f"{name} on {dtype}: expected a real type")
@@ -207,5 +189,5 @@ class Plan:
                 target.copy_(source)
 
 
-def _memory(tensor: Tensor | None, each: int) -> Memory:
-    return NO_MEMORY if tensor is None else (tensor.data_ptr(), tensor.numel() * each, tensor)
+def _memory(tensor: Tensor | None, each: int) -> Memory | None:
+    return None if tensor is None else (tensor.data_ptr(), tensor.numel() * each, tensor)

@@ -1,4 +1,4 @@
-"""Joins a group through PyTorch's store."""
+"""Joins a group: as a new job, through PyTorch's store, or as some of the ranks of another."""
 
 import contextlib
 import os
@@ -8,8 +8,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
-from ._native import Context, Request
-from ._plan import NO_MEMORY
+from ._native import Context, Queue, Request
 
 
 class _Store:
@@ -49,20 +48,34 @@ class _Store:
                 self._store.delete_key(key)
 
 
-def join(store: Store, rank: int, size: int, timeout: timedelta, members: list[int]) -> Context:
-    """`members` are the group's ranks in the world, or none for the world itself."""
+def _uses_variable(timeout: timedelta) -> bool:
+    """PyTorch's default gives way to `TIERCE_TIMEOUT`."""
     is_default = timeout == dist.constants.default_pg_timeout
-    chosen = None if is_default and os.environ.get("TIERCE_TIMEOUT", "").strip() else timeout
-    postscript = ""
-    if members != list(range(len(members))):
-        shown = ", ".join(map(str, members[:16])) + (", …" if len(members) > 16 else "")
-        postscript = f" [in the group whose ranks 0 to {size - 1} are the world's {shown}]"
+    return is_default and bool(os.environ.get("TIERCE_TIMEOUT", "").strip())
 
+
+def _postscript(members: list[int]) -> str:
+    if members == list(range(len(members))):
+        return ""
+    shown = ", ".join(map(str, members[:16])) + (", …" if len(members) > 16 else "")
+    return f" [in the group whose ranks 0 to {len(members) - 1} are the world's {shown}]"
+
+
+def join(
+    store: Store, rank: int, size: int, timeout: timedelta, members: list[int], queue: Queue
+) -> Context:
+    """Forms a job. `members` are the group's ranks in the world, or none for the world itself."""
     adapter = _Store(store)
+    chosen = None if _uses_variable(timeout) else timeout
     try:
-        context = Context(adapter, rank, size, chosen, postscript)
+        context = Context(adapter, rank, size, chosen, queue, _postscript(members))
     finally:
         adapter.withdraw()
     # Nobody may get on to a later group while the key is there.
-    context.run(Request.Barrier(), "uint8", NO_MEMORY, NO_MEMORY)
+    context.run((Request.barrier(), "uint8", None, None))
     return context
+
+
+def derive(parent: Context, ranks: list[int], timeout: timedelta, members: list[int]) -> Context:
+    """Joins the group of these `ranks` of `parent`, which are the world's `members`."""
+    return parent.group(ranks, None if _uses_variable(timeout) else timeout, _postscript(members))

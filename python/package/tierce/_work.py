@@ -1,9 +1,7 @@
 """The handle of a call that has been started."""
 
 import threading
-import time
 from datetime import timedelta
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -11,14 +9,22 @@ from torch import Tensor
 from torch.futures import Future
 
 from ._compat import future_of
-from ._native import Call
+from ._completer import Completer
+from ._native import Call, Context
 from ._plan import Plan
 from ._streams import current_stream, is_from_allocator, on_private_stream, raw
 
-if TYPE_CHECKING:
-    from ._group import Group
-
 _ZERO = timedelta(0)
+
+
+class CallSite:
+    """What a call needs of its group."""
+
+    def __init__(self, context: Context, completer: Completer) -> None:
+        self.context = context
+        self.completer = completer
+        # How many collectives have been started, refused ones included.
+        self.started = 0
 
 
 class Work(dist.Work):
@@ -26,17 +32,16 @@ class Work(dist.Work):
 
     def __init__(
         self,
-        group: "Group",
+        group: CallSite,
         name: str,
         plan: Plan,
         calls: list[Call],
         stream: torch.cuda.Stream | None = None,
-        limit: timedelta | None = None,
         is_message: bool = False,
     ) -> None:
         super().__init__()
         self._group, self._name, self._plan, self._calls = group, name, plan, calls
-        self._stream, self._limit, self._start = stream, limit, time.monotonic()
+        self._stream = stream
         self._is_message = is_message
         self._number = group.started
         self._lock = threading.RLock()
@@ -110,16 +115,13 @@ class Work(dist.Work):
     def _ends_within(self, limit: timedelta | None) -> bool:
         if not self._calls:
             return True
-        last, group = self._calls[-1], self._group
-        if limit is None and self._limit is not None:
-            spent = timedelta(seconds=time.monotonic() - self._start)
-            group.enforce(last, False, self._limit, spent)
-        elif limit is None and self._is_message and not last.ends_within(_ZERO):
-            group.enforce(last, True, group.context.timeout(False), _ZERO)
-        return last.ends_within(limit)
+        if limit is None and self._is_message:
+            self._calls[-1].wait_for_message()
+            return True
+        return self._calls[-1].ends_within(limit)
 
     def _may_go_ahead(self) -> bool:
-        if self._is_settled or self._is_message or self._limit is not None or self._plan.copies:
+        if self._is_settled or self._is_message or self._plan.copies:
             return False
         # A stream can follow only all collectives so far, and a later one may wait for this rank.
         is_latest = bool(self._calls) and self._number == self._group.started

@@ -1,45 +1,48 @@
-//! The side of the protocol that every rank plays.
+//! The side of the protocol that every process plays.
 
-use super::{Calls, Output, Pace, facts::Facts};
+use super::{
+    events::{Calls, Output, Periods},
+    facts::Facts,
+};
 use crate::{
-    control::message::{Cause, ContextId, Fact, Loss, Order, Report, Verdict},
-    topology::Rank,
+    control::message::{AbortRecord, Cause, Directive, Fact, Loss, Report},
+    topology::{ContextId, ProcessId},
 };
 use std::{
     collections::{BTreeMap, VecDeque},
     sync::Arc,
 };
 
-/// Ticks that a rank waits for the hub's word on a fault, before it trusts its own.
-const HUB_PATIENCE: u32 = 12;
-/// Ticks that a silent hub's successor has to answer. Often its whole node has gone with it.
+/// Ticks that a process waits for the leader's word on a fault, before it trusts its own.
+const LEADER_PATIENCE: u32 = 12;
+/// Ticks that a silent leader's successor has to answer. Often its whole node has gone with it.
 const SUCCESSOR_PATIENCE: u32 = 30;
 
 type Said = VecDeque<Output>;
 
 pub(super) struct Member {
-    me: Rank,
-    hub: Rank,
-    pace: Pace,
+    me: ProcessId,
+    leader: ProcessId,
+    periods: Periods,
     ticks: u32,
     silence: u32,
-    /// Whether the hub has told all that it knew, so that its farewell could not be missed.
+    /// Whether the leader has told all that it knew, so that its departure could not be missed.
     is_briefed: bool,
     facts: Facts,
-    contexts: BTreeMap<ContextId, Arc<[Rank]>>,
-    /// Contexts that this rank has left, until the hub has settled that.
+    contexts: BTreeMap<ContextId, Arc<[ProcessId]>>,
+    /// Contexts that this process has left, until the leader has settled that.
     leaving: BTreeMap<ContextId, Fact>,
     /// Not yet settled, each with its age.
-    proposals: Vec<(Verdict, u32)>,
+    proposals: Vec<(AbortRecord, u32)>,
 }
 
 impl Member {
-    pub fn new(me: Rank, world_size: usize, pace: Pace) -> Self {
+    pub fn new(me: ProcessId, world_size: usize, periods: Periods) -> Self {
         let (facts, contexts, proposals) = (Facts::new(world_size), BTreeMap::new(), Vec::new());
         Self {
             me,
-            hub: Rank(0),
-            pace,
+            leader: ProcessId(0),
+            periods,
             ticks: 0,
             silence: 0,
             is_briefed: false,
@@ -50,8 +53,8 @@ impl Member {
         }
     }
 
-    pub fn hub(&self) -> Rank {
-        self.hub
+    pub fn leader(&self) -> ProcessId {
+        self.leader
     }
 
     pub fn facts(&self) -> &Facts {
@@ -59,156 +62,172 @@ impl Member {
     }
 
     pub fn ticks_to_spare(&self) -> u32 {
-        let is_calm = self.proposals.is_empty() && self.silence <= 2 * self.pace.beat;
-        if is_calm { self.pace.beat - self.ticks % self.pace.beat } else { 1 }
-    }
-
-    pub fn has_left(&self, context: ContextId) -> bool {
-        self.leaving.contains_key(&context) || self.facts.has_left(context, self.me)
+        let is_calm = self.proposals.is_empty() && self.silence <= 2 * self.periods.beat;
+        if is_calm { self.periods.beat - self.ticks % self.periods.beat } else { 1 }
     }
 
     pub fn open(
         &mut self,
         context: ContextId,
-        members: Arc<[Rank]>,
+        members: Arc<[ProcessId]>,
         calls: &impl Calls,
         said: &mut Said,
     ) {
-        said.extend(self.facts.verdict(context).cloned().map(Output::Failed));
-        said.extend(self.facts.departures(context).filter_map(departure));
-        let lost: Vec<_> = self.facts.losses().filter(|(rank, _)| members.contains(rank)).collect();
+        said.extend(self.facts.record(context).cloned().map(Output::Failed));
+        said.extend(self.facts.departures(context).filter_map(|fact| departure(fact, self.me)));
+        let lost: Vec<_> =
+            self.facts.losses().filter(|(process, _)| members.contains(process)).collect();
         self.contexts.insert(context, members);
-        lost.into_iter().for_each(|(rank, loss)| self.mourn(context, rank, loss, calls, said));
+        lost.into_iter()
+            .for_each(|(process, loss)| self.on_peer_lost(context, process, loss, calls, said));
     }
 
-    pub fn close(&mut self, context: ContextId, calls: &impl Calls, said: &mut Said) {
+    pub fn close(
+        &mut self,
+        context: ContextId,
+        frames: Vec<(ProcessId, u64)>,
+        calls: &impl Calls,
+        said: &mut Said,
+    ) {
         let Some(members) = self.contexts.remove(&context) else { return };
         let (members, entered) = (members.len(), calls.status(context).entered);
-        let fact = Fact::Left { context, rank: self.me, members, entered };
-        self.proposals.retain(|(verdict, _)| verdict.context != context);
+        let fact = Fact::Left { context, process: self.me, members, entered, frames };
+        self.proposals.retain(|(record, _)| record.context != context);
         self.leaving.insert(context, fact.clone());
         said.push_back(Output::Report(Report::Fact(fact)));
     }
 
-    pub fn propose(&mut self, verdict: Verdict, said: &mut Said) {
-        let covers = |(earlier, _): &(Verdict, u32)| {
-            earlier.context == verdict.context && earlier.from_call <= verdict.from_call
+    pub fn propose(&mut self, record: AbortRecord, said: &mut Said) {
+        let covers = |(earlier, _): &(AbortRecord, u32)| {
+            earlier.context == record.context && earlier.from_call <= record.from_call
         };
-        if !self.facts.covers(&verdict) && !self.proposals.iter().any(covers) {
-            said.push_back(Output::Report(Report::Propose(verdict.clone())));
-            // After a silence the hub may be out of reach too, and much time has gone already.
-            let is_late = matches!(verdict.cause, Cause::Lost(_, Loss::Silent));
-            self.proposals.push((verdict, if is_late { HUB_PATIENCE / 2 } else { 0 }));
+        if !self.facts.covers(&record) && !self.proposals.iter().any(covers) {
+            said.push_back(Output::Report(Report::Propose(record.clone())));
+            // After a silence the leader may be out of reach too, and much time has gone already.
+            let is_late = matches!(record.cause, Cause::Lost(_, Loss::Silent));
+            self.proposals.push((record, if is_late { LEADER_PATIENCE / 2 } else { 0 }));
         }
     }
 
-    pub fn obey(&mut self, from: Rank, order: Order, calls: &impl Calls, said: &mut Said) {
-        if from != self.hub {
+    pub fn obey(
+        &mut self,
+        from: ProcessId,
+        directive: Directive,
+        calls: &impl Calls,
+        said: &mut Said,
+    ) {
+        if from != self.leader {
             return;
         }
         self.silence = 0;
-        match order {
-            Order::Fact(fact) => self.learn(fact, calls, said),
-            Order::Ask(context) if self.contexts.contains_key(&context) => {
+        match directive {
+            Directive::Fact(fact) => self.learn(fact, calls, said),
+            Directive::Ask(context) if self.contexts.contains_key(&context) => {
                 said.push_back(Output::Report(Report::Status(context, calls.status(context))));
             }
-            Order::Ask(_) => {}
-            Order::Roll(roll) => said.push_back(Output::Roll(roll)),
-            Order::Beat => self.is_briefed = true,
+            Directive::Ask(_) => {}
+            Directive::Roll(roll) => said.push_back(Output::Roll(roll)),
+            Directive::Beat => self.is_briefed = true,
         }
     }
 
-    pub fn hub_closed(&mut self, hub: Rank, calls: &impl Calls, said: &mut Said) {
-        if hub == self.hub {
+    pub fn leader_closed(&mut self, leader: ProcessId, calls: &impl Calls, said: &mut Said) {
+        if leader == self.leader {
             let loss = if self.is_briefed { Loss::Died } else { Loss::Closed };
-            self.learn(Fact::Gone(hub, loss), calls, said);
+            self.learn(Fact::Gone(leader, loss), calls, said);
         }
     }
 
     pub fn tick(&mut self, calls: &impl Calls, said: &mut Said) {
         self.ticks = self.ticks.wrapping_add(1);
-        if self.ticks.is_multiple_of(self.pace.beat) {
+        if self.ticks.is_multiple_of(self.periods.beat) {
             said.push_back(Output::Report(Report::Beat));
             for &context in self.contexts.keys().filter(|&&context| calls.has_slept(context)) {
                 said.push_back(Output::Report(Report::Status(context, calls.status(context))));
             }
         }
         self.proposals.iter_mut().for_each(|(_, age)| *age += 1);
-        while let Some(due) = self.proposals.iter().position(|(_, age)| *age > HUB_PATIENCE) {
-            let (mut verdict, _) = self.proposals.remove(due);
-            // Only the hub can tell who is missing, and its silence shows that it is.
+        while let Some(due) = self.proposals.iter().position(|(_, age)| *age > LEADER_PATIENCE) {
+            let (mut record, _) = self.proposals.remove(due);
+            // Only the leader can tell who is missing, and its silence shows that it is.
             if let (Cause::Stalled { present, .. }, Some(all)) =
-                (&mut verdict.cause, self.contexts.get(&verdict.context))
+                (&mut record.cause, self.contexts.get(&record.context))
             {
-                *present = all.iter().copied().filter(|&rank| rank != self.hub).collect();
+                *present = all.iter().copied().filter(|&process| process != self.leader).collect();
             }
-            self.learn(Fact::Failed(verdict), calls, said);
+            self.learn(Fact::Failed(record), calls, said);
         }
         self.silence = self.silence.saturating_add(1);
         let follows_silence =
             !self.is_briefed && self.facts.losses().any(|(_, loss)| loss == Loss::Silent);
         let patience =
-            self.pace.patience.min(if follows_silence { SUCCESSOR_PATIENCE } else { u32::MAX });
-        if self.hub != self.me && self.silence > patience {
-            self.learn(Fact::Gone(self.hub, Loss::Silent), calls, said);
+            self.periods.patience.min(if follows_silence { SUCCESSOR_PATIENCE } else { u32::MAX });
+        if self.leader != self.me && self.silence > patience {
+            self.learn(Fact::Gone(self.leader, Loss::Silent), calls, said);
         }
     }
 
     fn learn(&mut self, fact: Fact, calls: &impl Calls, said: &mut Said) {
-        // A rank that the others have given up keeps its own counsel, and accuses none of them.
+        // A process that the others have given up keeps its own counsel, and accuses none of them.
         let shunned = self.facts.is_gone(self.me) && matches!(fact, Fact::Gone(..));
         if shunned || !self.facts.add(&fact) {
             return;
         }
-        self.proposals.retain(|(verdict, _)| !self.facts.covers(verdict));
+        self.proposals.retain(|(record, _)| !self.facts.covers(record));
         match fact {
-            Fact::Gone(rank, loss) => {
-                if rank == self.hub || rank == self.me {
+            Fact::Gone(process, loss) => {
+                if process == self.leader || process == self.me {
                     self.follow_next(said);
                 }
-                said.push_back(Output::Gone(rank));
-                let shared = self.contexts.iter().filter(|(_, members)| members.contains(&rank));
+                said.push_back(Output::Gone(process));
+                let shared = self.contexts.iter().filter(|(_, members)| members.contains(&process));
                 for context in shared.map(|(&context, _)| context).collect::<Vec<_>>() {
-                    self.mourn(context, rank, loss, calls, said);
+                    self.on_peer_lost(context, process, loss, calls, said);
                 }
             }
-            Fact::Left { context, rank, .. } if rank == self.me => {
+            Fact::Left { context, process, .. } if process == self.me => {
                 drop(self.leaving.remove(&context))
             }
-            Fact::Left { .. } => said.extend(departure(&fact)),
-            Fact::Failed(verdict) => said.push_back(Output::Failed(verdict)),
+            Fact::Left { .. } => said.extend(departure(&fact, self.me)),
+            Fact::Failed(record) => said.push_back(Output::Failed(record)),
         }
     }
 
-    /// A rank that exited may have finished any call that this one has entered, but no later one.
-    /// If it did not, someone will find itself waiting for that rank's frames, and say so.
-    fn mourn(
+    /// A process that exited may have finished any call that this one has entered, but no later one.
+    /// If it did not, someone will find itself waiting for that process's frames, and say so.
+    fn on_peer_lost(
         &mut self,
         context: ContextId,
-        rank: Rank,
+        process: ProcessId,
         loss: Loss,
         calls: &impl Calls,
         said: &mut Said,
     ) {
-        let (entered, cause) = (calls.status(context).entered, Cause::Lost(rank, loss));
+        let (entered, cause) = (calls.status(context).entered, Cause::Lost(process, loss));
         match loss {
-            _ if self.facts.has_left(context, rank) => {}
-            Loss::Closed if rank != self.me => {
-                said.push_back(Output::Departed { context, rank, from_call: entered, loss });
+            _ if self.facts.has_left(context, process) => {}
+            Loss::Closed if process != self.me => {
+                said.push_back(Output::Departed {
+                    context,
+                    process,
+                    from_call: entered,
+                    loss,
+                    frames: 0,
+                });
             }
-            Loss::Died if rank != self.me => {
-                self.propose(Verdict { context, from_call: entered, cause }, said)
+            Loss::Died if process != self.me => {
+                self.propose(AbortRecord { context, from_call: entered, cause }, said)
             }
-            _ => self.propose(Verdict { context, from_call: 0, cause }, said),
+            _ => self.propose(AbortRecord { context, from_call: 0, cause }, said),
         }
     }
 
     fn follow_next(&mut self, said: &mut Said) {
-        let live = (0..self.me.0).map(Rank).find(|&rank| !self.facts.is_gone(rank));
-        self.hub = live.filter(|_| !self.facts.is_gone(self.me)).unwrap_or(self.me);
+        let live = (0..self.me.0).map(ProcessId).find(|&process| !self.facts.is_gone(process));
+        self.leader = live.filter(|_| !self.facts.is_gone(self.me)).unwrap_or(self.me);
         (self.silence, self.is_briefed) = (0, false);
-        said.push_back(Output::Follow(self.hub));
-        let proposals = self.proposals.iter().map(|(verdict, _)| Report::Propose(verdict.clone()));
+        said.push_back(Output::Follow(self.leader));
+        let proposals = self.proposals.iter().map(|(record, _)| Report::Propose(record.clone()));
         said.extend(
             self.facts
                 .all()
@@ -221,7 +240,8 @@ impl Member {
     }
 }
 
-fn departure(fact: &Fact) -> Option<Output> {
-    let &Fact::Left { context, rank, entered, .. } = fact else { return None };
-    Some(Output::Departed { context, rank, from_call: entered, loss: Loss::Left })
+fn departure(fact: &Fact, me: ProcessId) -> Option<Output> {
+    let &Fact::Left { context, process, entered, ref frames, .. } = fact else { return None };
+    let frames = frames.iter().find(|(to, _)| *to == me).map_or(0, |(_, frames)| *frames);
+    Some(Output::Departed { context, process, from_call: entered, loss: Loss::Left, frames })
 }

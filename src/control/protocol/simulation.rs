@@ -2,10 +2,10 @@
 
 use super::{Input, Output, Protocol, TICK};
 use crate::{
-    collectives::Signature,
     control::has_quorum,
-    control::message::{Cause, ContextId, Status, Verdict},
-    topology::Rank,
+    control::message::{AbortRecord, Cause, Status},
+    op::Signature,
+    topology::{ContextId, ProcessId},
 };
 use fastrand::Rng;
 use std::{
@@ -28,11 +28,11 @@ struct Process {
     protocol: Protocol,
     health: Health,
     status: Status,
-    hub: Rank,
-    followers: BTreeSet<Rank>,
+    leader: ProcessId,
+    followers: BTreeSet<ProcessId>,
     /// In the order of hearing.
-    verdicts: Vec<Verdict>,
-    gone: BTreeSet<Rank>,
+    aborts: Vec<AbortRecord>,
+    gone: BTreeSet<ProcessId>,
 }
 
 pub(super) struct Cluster {
@@ -40,9 +40,9 @@ pub(super) struct Cluster {
     pub rng: Rng,
     processes: Vec<Process>,
     /// By sender and receiver.
-    wires: BTreeMap<(Rank, Rank), VecDeque<Input>>,
+    wires: BTreeMap<(ProcessId, ProcessId), VecDeque<Input>>,
     /// Wires that deliver nothing.
-    cuts: BTreeSet<(Rank, Rank)>,
+    cuts: BTreeSet<(ProcessId, ProcessId)>,
     pub exit_on_failure: bool,
 }
 
@@ -50,13 +50,13 @@ impl Cluster {
     pub fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
         let (size, status) = (rng.usize(2..9), Status { entered: 1, slept_in: None });
-        let process = |rank| Process {
-            protocol: Protocol::new(Rank(rank), size, TICK * PEER_TIMEOUT_TICKS, &status),
+        let process = |id| Process {
+            protocol: Protocol::new(ProcessId(id), size, TICK * PEER_TIMEOUT_TICKS, &status),
             health: Health::Well,
             status,
-            hub: Rank(0),
+            leader: ProcessId(0),
             followers: BTreeSet::new(),
-            verdicts: Vec::new(),
+            aborts: Vec::new(),
             gone: BTreeSet::new(),
         };
         let processes = (0..size).map(process).collect();
@@ -68,8 +68,8 @@ impl Cluster {
             cuts: BTreeSet::new(),
             exit_on_failure: false,
         };
-        for rank in (0..size).map(Rank) {
-            cluster.give(rank, Input::Open(ContextId::WORLD, (0..size).map(Rank).collect()));
+        for id in (0..size).map(ProcessId) {
+            cluster.give(id, Input::Open(ContextId::WORLD, (0..size).map(ProcessId).collect()));
         }
         cluster
     }
@@ -78,46 +78,46 @@ impl Cluster {
         self.processes.len()
     }
 
-    pub fn any_rank(&mut self) -> Rank {
-        Rank(self.rng.usize(..self.processes.len()))
+    pub fn any_process(&mut self) -> ProcessId {
+        ProcessId(self.rng.usize(..self.processes.len()))
     }
 
     /// What each rank that was not struck down has been told.
-    pub fn verdicts(&self) -> impl Iterator<Item = &[Verdict]> {
+    pub fn aborts(&self) -> impl Iterator<Item = &[AbortRecord]> {
         let spared =
             self.processes.iter().filter(|p| matches!(p.health, Health::Well | Health::Left));
-        spared.map(|process| &process.verdicts[..])
+        spared.map(|process| &process.aborts[..])
     }
 
     /// The first cause that each of them was told.
     pub fn causes(&self) -> impl Iterator<Item = Option<&Cause>> {
-        self.verdicts().map(|heard| heard.first().map(|verdict| &verdict.cause))
+        self.aborts().map(|heard| heard.first().map(|record| &record.cause))
     }
 
-    pub fn propose(&mut self, rank: Rank, verdict: Verdict) {
-        self.give(rank, Input::Propose(verdict));
+    pub fn propose(&mut self, id: ProcessId, record: AbortRecord) {
+        self.give(id, Input::Propose(record));
     }
 
     /// Loses what `rank` has in flight to some of the others, though never to all.
-    pub fn lose_some_messages_from(&mut self, rank: Rank) {
-        let others: Vec<_> = (0..self.size()).map(Rank).filter(|&to| to != rank).collect();
+    pub fn lose_some_messages_from(&mut self, id: ProcessId) {
+        let others: Vec<_> = (0..self.size()).map(ProcessId).filter(|&to| to != id).collect();
         let spared = self.rng.choice(others);
-        self.wires.retain(|&(from, to), _| from != rank || Some(to) == spared || self.rng.bool());
+        self.wires.retain(|&(from, to), _| from != id || Some(to) == spared || self.rng.bool());
     }
 
-    pub fn sleep_in(&mut self, rank: Rank, call: Signature) {
-        self.processes[rank.0].status = Status { entered: call.number + 1, slept_in: Some(call) };
+    pub fn sleep_in(&mut self, id: ProcessId, call: Signature) {
+        self.processes[id.0].status = Status { entered: call.number + 1, slept_in: Some(call) };
     }
 
-    pub fn freeze(&mut self, rank: Rank) {
-        self.processes[rank.0].health = Health::Frozen;
+    pub fn freeze(&mut self, id: ProcessId) {
+        self.processes[id.0].health = Health::Frozen;
     }
 
-    pub fn kill(&mut self, rank: Rank) {
-        self.end(rank, Health::Killed);
+    pub fn kill(&mut self, id: ProcessId) {
+        self.end(id, Health::Killed);
     }
 
-    pub fn cut(&mut self, a: Rank, b: Rank) {
+    pub fn cut(&mut self, a: ProcessId, b: ProcessId) {
         self.cuts.extend([(a, b), (b, a)]);
     }
 
@@ -134,18 +134,18 @@ impl Cluster {
     }
 
     /// For each rank that is well, whom its `shrink` would wait for, or `None` if that is refused.
-    pub fn shrinks(&self) -> BTreeMap<Rank, Option<Vec<Rank>>> {
-        let all: Vec<_> = (0..self.size()).map(Rank).collect();
-        let shrink = |me: Rank| {
-            let those = |are: &dyn Fn(Rank) -> bool| {
+    pub fn shrinks(&self) -> BTreeMap<ProcessId, Option<Vec<ProcessId>>> {
+        let all: Vec<_> = (0..self.size()).map(ProcessId).collect();
+        let shrink = |me: ProcessId| {
+            let those = |are: &dyn Fn(ProcessId) -> bool| {
                 all.iter().copied().filter(|&r| are(r)).collect::<Vec<_>>()
             };
-            let survivors = those(&|rank| !self.processes[me.0].gone.contains(&rank));
-            let exited = those(&|rank| self.is_dead(rank) && !self.cuts.contains(&(me, rank)));
+            let survivors = those(&|id| !self.processes[me.0].gone.contains(&id));
+            let exited = those(&|id| self.is_dead(id) && !self.cuts.contains(&(me, id)));
             (survivors.contains(&me) && has_quorum(&all, &survivors, &exited)).then_some(survivors)
         };
         all.iter()
-            .filter(|rank| self.processes[rank.0].health == Health::Well)
+            .filter(|id| self.processes[id.0].health == Health::Well)
             .map(|&me| (me, shrink(me)))
             .collect()
     }
@@ -167,31 +167,29 @@ impl Cluster {
     }
 
     fn tick(&mut self) {
-        (0..self.size()).for_each(|rank| self.give(Rank(rank), Input::Tick));
+        (0..self.size()).for_each(|id| self.give(ProcessId(id), Input::Tick));
     }
 
-    fn is_dead(&self, rank: Rank) -> bool {
-        matches!(self.processes[rank.0].health, Health::Killed | Health::Left)
+    fn is_dead(&self, id: ProcessId) -> bool {
+        matches!(self.processes[id.0].health, Health::Killed | Health::Left)
     }
 
-    fn end(&mut self, rank: Rank, health: Health) {
-        let process = &mut self.processes[rank.0];
+    fn end(&mut self, id: ProcessId, health: Health) {
+        let process = &mut self.processes[id.0];
         process.health = health;
-        let (hub, followers) = (process.hub, std::mem::take(&mut process.followers));
-        followers
-            .into_iter()
-            .for_each(|follower| self.post(rank, follower, Input::HubClosed(rank)));
-        self.post(rank, hub, Input::FollowerClosed(rank));
+        let (leader, followers) = (process.leader, std::mem::take(&mut process.followers));
+        followers.into_iter().for_each(|follower| self.post(id, follower, Input::LeaderClosed(id)));
+        self.post(id, leader, Input::FollowerClosed(id));
     }
 
-    fn post(&mut self, from: Rank, to: Rank, input: Input) {
+    fn post(&mut self, from: ProcessId, to: ProcessId, input: Input) {
         if from != to {
             self.wires.entry((from, to)).or_default().push_back(input);
         }
     }
 
     fn deliver_one(&mut self) -> bool {
-        let heard = |&(from, to): &(Rank, Rank)| {
+        let heard = |&(from, to): &(ProcessId, ProcessId)| {
             self.processes[to.0].health != Health::Frozen && !self.cuts.contains(&(from, to))
         };
         let busy = self.wires.iter_mut().filter(|(ends, wire)| !wire.is_empty() && heard(ends));
@@ -201,7 +199,7 @@ impl Cluster {
         let input = wire.pop_front().unwrap();
         if let Input::Followed(_) = input {
             match self.is_dead(to) {
-                true => self.post(to, from, Input::HubClosed(to)),
+                true => self.post(to, from, Input::LeaderClosed(to)),
                 false => drop(self.processes[to.0].followers.insert(from)),
             }
         }
@@ -209,7 +207,7 @@ impl Cluster {
         true
     }
 
-    fn give(&mut self, me: Rank, input: Input) {
+    fn give(&mut self, me: ProcessId, input: Input) {
         let process = &mut self.processes[me.0];
         if process.health != Health::Well {
             return;
@@ -218,33 +216,35 @@ impl Cluster {
         while let Some(output) = self.processes[me.0].protocol.next_output() {
             let process = &mut self.processes[me.0];
             match output {
-                Output::Follow(hub) => {
-                    let old = std::mem::replace(&mut process.hub, hub);
-                    if old != hub {
+                Output::Follow(leader) => {
+                    let old = std::mem::replace(&mut process.leader, leader);
+                    if old != leader {
                         self.post(me, old, Input::FollowerClosed(me));
                     }
-                    self.post(me, hub, Input::Followed(me));
+                    self.post(me, leader, Input::Followed(me));
                 }
                 Output::Report(report) => {
-                    let hub = process.hub;
-                    self.post(me, hub, Input::Report(me, report));
+                    let leader = process.leader;
+                    self.post(me, leader, Input::Report(me, report));
                 }
-                Output::Order(to, order) => self.post(me, to, Input::Order(me, order)),
-                Output::Dismiss(rank) if process.followers.remove(&rank) => {
-                    self.post(me, rank, Input::HubClosed(me));
+                Output::Directive(to, directive) => {
+                    self.post(me, to, Input::Directive(me, directive))
                 }
-                Output::Probe(rank) if self.is_dead(rank) => {
-                    self.post(rank, me, Input::FollowerClosed(rank));
+                Output::Dismiss(id) if process.followers.remove(&id) => {
+                    self.post(me, id, Input::LeaderClosed(me));
                 }
-                Output::Gone(rank) => drop(self.processes[me.0].gone.insert(rank)),
+                Output::Probe(id) if self.is_dead(id) => {
+                    self.post(id, me, Input::FollowerClosed(id));
+                }
+                Output::Gone(id) => drop(self.processes[me.0].gone.insert(id)),
                 // Every rank's next call needs every other.
-                Output::Departed { context, rank, from_call, loss } => {
-                    let verdict = Verdict { context, from_call, cause: Cause::Lost(rank, loss) };
+                Output::Departed { context, process: id, from_call, loss, .. } => {
+                    let record = AbortRecord { context, from_call, cause: Cause::Lost(id, loss) };
                     let process = &mut self.processes[me.0];
-                    process.protocol.handle(Input::Propose(verdict), &process.status);
+                    process.protocol.handle(Input::Propose(record), &process.status);
                 }
-                Output::Failed(verdict) => {
-                    self.processes[me.0].verdicts.push(verdict);
+                Output::Failed(record) => {
+                    self.processes[me.0].aborts.push(record);
                     if self.exit_on_failure {
                         return self.end(me, Health::Left);
                     }
@@ -257,7 +257,7 @@ impl Cluster {
 
 impl fmt::Debug for Cluster {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ranks: Vec<_> = self.processes.iter().map(|p| (p.health, &p.verdicts)).collect();
+        let ranks: Vec<_> = self.processes.iter().map(|p| (p.health, &p.aborts)).collect();
         write!(f, "seed {}: {ranks:?}", self.seed)
     }
 }

@@ -2,9 +2,9 @@
 
 use super::simulation::{Cluster, PEER_TIMEOUT_TICKS};
 use crate::{
-    collectives::{Collective, Signature},
-    control::message::{Cause, ContextId, Loss, Verdict},
-    topology::Rank,
+    control::message::{AbortRecord, Cause, Loss},
+    op::{Collective, Signature},
+    topology::{ContextId, ProcessId},
 };
 
 fn each_schedule(check: impl Fn(&mut Cluster)) {
@@ -24,28 +24,29 @@ fn survivors_name_the_killed_rank_and_not_those_that_left_because_of_it() {
     each_schedule(|cluster| {
         cluster.exit_on_failure = true;
         cluster.run_a_while();
-        let victim = cluster.any_rank();
+        let victim = cluster.any_process();
         cluster.kill(victim);
         cluster.run_ticks(9);
         let names_it =
-            |cause: Option<_>| matches!(cause, Some(&Cause::Lost(rank, _)) if rank == victim);
+            |cause: Option<_>| matches!(cause, Some(&Cause::Lost(process, _)) if process == victim);
         assert!(cluster.causes().all(names_it), "{cluster:?}");
     });
 }
 
 #[test]
-fn a_verdict_that_only_some_heard_from_a_dying_hub_reaches_all_and_stands() {
+fn an_abort_that_only_some_heard_from_a_dying_leader_reaches_all_and_stands() {
     each_schedule(|cluster| {
         cluster.run_ticks(2);
-        let cause = Cause::Broken { rank: Rank(0), reason: "it ran out of memory".into() };
-        let verdict = Verdict { context: ContextId::WORLD, from_call: cluster.rng.u64(..2), cause };
-        cluster.propose(Rank(0), verdict.clone());
-        cluster.lose_some_messages_from(Rank(0));
-        cluster.kill(Rank(0));
+        let cause = Cause::Broken { process: ProcessId(0), reason: "it ran out of memory".into() };
+        let record =
+            AbortRecord { context: ContextId::WORLD, from_call: cluster.rng.u64(..2), cause };
+        cluster.propose(ProcessId(0), record.clone());
+        cluster.lose_some_messages_from(ProcessId(0));
+        cluster.kill(ProcessId(0));
         cluster.run_ticks(30);
-        for heard in cluster.verdicts() {
-            let times = heard.iter().filter(|&heard| *heard == verdict).count();
-            assert!(times == 1 && heard.last() == Some(&verdict), "{cluster:?}");
+        for heard in cluster.aborts() {
+            let times = heard.iter().filter(|&heard| *heard == record).count();
+            assert!(times == 1 && heard.last() == Some(&record), "{cluster:?}");
         }
     });
 }
@@ -54,7 +55,7 @@ fn a_verdict_that_only_some_heard_from_a_dying_hub_reaches_all_and_stands() {
 fn a_frozen_rank_is_lost_after_the_peer_timeout_and_no_sooner() {
     each_schedule(|cluster| {
         cluster.run_a_while();
-        let victim = cluster.any_rank();
+        let victim = cluster.any_process();
         cluster.freeze(victim);
         cluster.run_ticks(PEER_TIMEOUT_TICKS - 12);
         assert!(cluster.causes().all(|cause| cause.is_none()), "{cluster:?}");
@@ -67,11 +68,13 @@ fn a_frozen_rank_is_lost_after_the_peer_timeout_and_no_sooner() {
 #[test]
 fn heartbeats_reveal_calls_that_share_no_link() {
     each_schedule(|cluster| {
-        let odd = cluster.any_rank();
-        let call =
-            |rank| Signature::new(Collective::Broadcast).root(usize::from(rank == odd)).numbered(1);
-        let sides: Vec<_> = (0..cluster.size()).map(|r| (Rank(r), call(Rank(r)))).collect();
-        sides.iter().for_each(|&(rank, call)| cluster.sleep_in(rank, call));
+        let odd = cluster.any_process();
+        let call = |process| {
+            Signature::new(Collective::Broadcast).root(usize::from(process == odd)).numbered(1)
+        };
+        let sides: Vec<_> =
+            (0..cluster.size()).map(|r| (ProcessId(r), call(ProcessId(r)))).collect();
+        sides.iter().for_each(|&(process, call)| cluster.sleep_in(process, call));
         cluster.run_ticks(30);
         let mismatch = Cause::Mismatch(sides);
         assert!(cluster.causes().all(|cause| cause == Some(&mismatch)), "{cluster:?}");
@@ -85,8 +88,9 @@ fn after_any_faults_every_rank_has_an_error_and_at_most_one_job_goes_on() {
         let mut only_kills = true;
         for _ in 0..cluster.rng.usize(1..3) {
             cluster.run_a_while();
-            let (victim, fault, size) = (cluster.any_rank(), cluster.rng.u8(..4), cluster.size());
-            let others = (0..size).map(Rank).filter(|&rank| rank != victim);
+            let (victim, fault, size) =
+                (cluster.any_process(), cluster.rng.u8(..4), cluster.size());
+            let others = (0..size).map(ProcessId).filter(|&process| process != victim);
             only_kills &= fault == 0;
             match fault {
                 0 => cluster.kill(victim),
@@ -114,9 +118,10 @@ fn after_any_faults_every_rank_has_an_error_and_at_most_one_job_goes_on() {
         let shrinks = cluster.shrinks();
         let mut jobs: Vec<_> = shrinks.values().flatten().collect();
         jobs.dedup();
-        let is_whole = |job: &&Vec<Rank>| {
-            job.iter()
-                .all(|rank| shrinks.get(rank).is_some_and(|s| s.as_ref().is_none_or(|s| s == *job)))
+        let is_whole = |job: &&Vec<ProcessId>| {
+            job.iter().all(|process| {
+                shrinks.get(process).is_some_and(|s| s.as_ref().is_none_or(|s| s == *job))
+            })
         };
         assert!(jobs.iter().all(is_whole), "a shrink hangs, seed {seed}: {shrinks:?}");
         assert!(jobs.len() <= 1, "two jobs, seed {seed}: {shrinks:?}");

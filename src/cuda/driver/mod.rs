@@ -140,22 +140,13 @@ impl Device {
         Ok(Self(Arc::new(Context { ordinal, device, handle })))
     }
 
-    /// The version of the NCCL that this process would use, such as `2.28.9`, if it finds one.
-    ///
-    /// # Errors
-    /// If that is too old.
-    pub fn nccl_version() -> Result<Option<String>> {
-        let code = super::nccl::Nccl::find().map(super::nccl::Nccl::version).transpose()?;
-        Ok(code.map(|code| format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100)))
-    }
-
     /// Its number among the visible GPUs.
     pub fn ordinal(&self) -> usize {
         self.0.ordinal
     }
 
     /// The same for every process that uses this GPU, however each numbers it.
-    pub(super) fn bus_id(&self) -> Result<[u8; 32]> {
+    pub(crate) fn bus_id(&self) -> Result<[u8; 32]> {
         let mut text = [0; 32];
         // SAFETY: the driver writes at most that many bytes.
         unsafe { cuda!(cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), 31, self.0.device)) }?;
@@ -167,7 +158,7 @@ impl Device {
     /// Leaves the thread with the device and the capture mode that it had, which may be the
     /// caller's choice. In any mode but the relaxed one, a query or an allocation of ours would
     /// break a graph that some other thread is capturing.
-    pub(super) fn while_current<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(crate) fn while_current<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         // SAFETY: the context is retained.
         unsafe { cuda!(cuCtxPushCurrent_v2(self.0.handle)) }?;
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;

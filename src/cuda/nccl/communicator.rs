@@ -1,27 +1,29 @@
 //! A non-blocking communicator: no call on it waits for another rank, so a lost one can be noticed.
 
 use super::{
-    Group, Nccl, UniqueId,
-    bindings::{NCCL_VERSION_CODE, ncclComm_t, ncclConfig_t, ncclResult_t, ncclUniqueId},
+    Nccl, UniqueId,
+    bindings::{NCCL_VERSION_CODE, ncclComm, ncclComm_t, ncclConfig_t, ncclResult_t, ncclUniqueId},
     library::nccl,
 };
 use crate::{cuda::Stream, error::Result, topology::LocalRank};
 use std::{
     cell::Cell,
-    ptr::{null, null_mut},
+    ptr::null,
+    sync::{
+        Arc,
+        atomic::{AtomicPtr, Ordering},
+    },
 };
 
-pub(in crate::cuda) struct Communicator {
+pub(crate) struct Communicator {
     pub(super) nccl: &'static Nccl,
     pub(super) stream: Stream,
-    /// NCCL's own thread may write it while the communicator is being made, so it must not move.
-    handle: *mut ncclComm_t,
+    /// NCCL's own thread may write it while the communicator is being made, so it is atomic, and
+    /// has an address of its own.
+    handle: Arc<AtomicPtr<ncclComm>>,
     /// Whether NCCL may still keep the job that made it, or that made its last launch.
-    has_job: Cell<bool>,
+    pub(super) has_job: Cell<bool>,
 }
-
-// SAFETY: any thread may use a communicator, if only one does at a time.
-unsafe impl Send for Communicator {}
 
 /// `NCCL_CONFIG_INITIALIZER`, which bindgen cannot translate, with blocking turned off.
 fn non_blocking() -> ncclConfig_t {
@@ -56,8 +58,9 @@ impl Communicator {
         me: LocalRank,
         ranks: usize,
     ) -> Result<Self> {
-        let handle = Box::into_raw(Box::new(null_mut()));
+        let handle = Arc::<AtomicPtr<_>>::default();
         let communicator = Self { nccl, stream: stream.clone(), handle, has_job: Cell::new(true) };
+        let handle = communicator.handle.as_ptr();
         let (id, config) = (ncclUniqueId { internal: bytemuck::cast(id) }, &mut non_blocking());
         // SAFETY: the handle outlives the communicator, and the configuration is copied.
         stream.device().while_current(|| unsafe {
@@ -67,8 +70,7 @@ impl Communicator {
     }
 
     pub(super) fn handle(&self) -> ncclComm_t {
-        // SAFETY: the box lives until `drop`.
-        unsafe { self.handle.read_volatile() }
+        self.handle.load(Ordering::Acquire)
     }
 
     /// Whether all that was asked of it is on its stream. Fails if any of that has failed since.
@@ -85,18 +87,6 @@ impl Communicator {
         }
         Ok(is_ready)
     }
-
-    /// Launches operations together. Nothing else may go on the stream until it is ready again.
-    pub fn launch(&self, operations: impl FnOnce(&Group) -> Result<()>) -> Result<()> {
-        self.has_job.set(true);
-        self.stream.device().while_current(|| {
-            // SAFETY: it takes no arguments.
-            unsafe { nccl!(self.nccl, ncclGroupStart()) }?;
-            let queued = operations(&Group(self));
-            // SAFETY: as above. A group belongs to its thread, so it is ended whatever has failed.
-            queued.and(unsafe { nccl!(self.nccl, ncclGroupEnd()) }).map(drop)
-        })
-    }
 }
 
 /// Aborts, since `ncclCommDestroy` may wait for ranks that are gone.
@@ -108,8 +98,6 @@ impl Drop for Communicator {
             let abort = || unsafe { nccl!(self.nccl, ncclCommAbort(handle)) };
             let _ = self.stream.device().while_current(abort);
         }
-        // SAFETY: it came from a box, and NCCL has no more use for it.
-        drop(unsafe { Box::from_raw(self.handle) });
     }
 }
 
@@ -132,7 +120,7 @@ mod tests {
         let math = Math::of(DType::I32, ReduceOp::Sum).unwrap();
         while !communicator.is_ready().unwrap() {}
         communicator
-            .launch(|group| group.reduce(to.region.span, from.region.span, math, None))
+            .launch(|group| group.reduce(to.region.span(), from.region.span(), math, None))
             .unwrap();
         while !communicator.is_ready().unwrap() {}
         assert_eq!(to.to_vec().unwrap(), [3, 4]);

@@ -14,7 +14,7 @@ use crate::{
 
 /// An operation on a type, as NCCL names them.
 #[derive(Clone, Copy)]
-pub(in crate::cuda) struct Math {
+pub(crate) struct Math {
     dtype: Type,
     size: usize,
     op: Op,
@@ -50,7 +50,21 @@ impl Math {
 }
 
 /// An open group. An operation on no bytes is left out, by every rank that takes part in it.
-pub(in crate::cuda) struct Group<'a>(pub(super) &'a Communicator);
+pub(crate) struct Group<'a>(&'a Communicator);
+
+impl Communicator {
+    /// Launches operations together. Nothing else may go on the stream until it is ready again.
+    pub fn launch(&self, operations: impl FnOnce(&Group) -> Result<()>) -> Result<()> {
+        self.has_job.set(true);
+        self.stream.device().while_current(|| {
+            // SAFETY: it takes no arguments.
+            unsafe { nccl!(self.nccl, ncclGroupStart()) }?;
+            let queued = operations(&Group(self));
+            // SAFETY: as above. A group belongs to its thread, so it is ended whatever has failed.
+            queued.and(unsafe { nccl!(self.nccl, ncclGroupEnd()) }).map(drop)
+        })
+    }
+}
 
 macro_rules! queue {
     ($group:expr, $span:expr, $function:ident($($argument:expr),*)) => {{

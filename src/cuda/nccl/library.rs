@@ -1,7 +1,10 @@
 //! Finds NCCL, and checks its version.
 
 use super::bindings::{Library, ncclResult_t, ncclUniqueId};
-use crate::{cuda::driver::failure, error::Result};
+use crate::{
+    cuda::{Device, driver::failure},
+    error::Result,
+};
 use std::{
     ffi::{CStr, c_char},
     ptr::null_mut,
@@ -13,9 +16,9 @@ const NAME: &str = "libnccl.so.2";
 /// Earlier ones cannot be relied on to abort a communicator that is still being made.
 const OLDEST: i32 = 21_800;
 
-pub(in crate::cuda) type UniqueId = [u8; size_of::<ncclUniqueId>()];
+pub(crate) type UniqueId = [u8; size_of::<ncclUniqueId>()];
 
-pub(in crate::cuda) struct Nccl(pub(super) Library);
+pub(crate) struct Nccl(pub(super) Library);
 
 /// Calls NCCL. A missing symbol and a failure are both errors that name the function. `Ok(false)`
 /// means that the call is still in progress.
@@ -73,6 +76,17 @@ impl Nccl {
         };
         let detail = if detail.is_empty() { "run with NCCL_DEBUG=INFO for more" } else { &detail };
         Err(failure(format!("{function} failed with {kind}: {detail}")))
+    }
+}
+
+impl Device {
+    /// The version of the NCCL that this process would use, such as `2.28.9`, if it finds one.
+    ///
+    /// # Errors
+    /// If that is too old.
+    pub fn nccl_version() -> Result<Option<String>> {
+        let code = Nccl::find().map(Nccl::version).transpose()?;
+        Ok(code.map(|code| format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100)))
     }
 }
 

@@ -6,6 +6,6 @@ mod communicator;
 mod group;
 mod library;
 
-pub(super) use communicator::Communicator;
-pub(super) use group::{Group, Math};
-pub(super) use library::{Nccl, UniqueId};
+pub(crate) use communicator::Communicator;
+pub(crate) use group::{Group, Math};
+pub(crate) use library::{Nccl, UniqueId};

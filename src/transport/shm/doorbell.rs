@@ -1,16 +1,17 @@
 //! Wakes a sleeping rank with an empty datagram.
 //!
 //! With eventfds, every rank would hold a descriptor for each rank of its node. This takes one, and
-//! a stranger who finds its name can only cause a needless look at the lanes.
+//! a stranger who finds its name can only cause a needless look at the FIFOs.
 
+use crate::net::random;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 use std::{
     io::{self, Write},
-    os::fd::OwnedFd,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
 };
 
-pub(super) struct Doorbell {
-    pub socket: OwnedFd,
+pub(crate) struct Doorbell {
+    socket: OwnedFd,
     /// Never zero.
     pub name: u64,
 }
@@ -25,7 +26,7 @@ impl Doorbell {
     pub fn new() -> io::Result<Self> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, flags, None)?;
-        let name = getrandom::u64().map_err(|cause| io::Error::other(cause.to_string()))? | 1;
+        let name = random() | 1;
         rustix::net::bind(&socket, &address(name)?)?;
         Ok(Self { socket, name })
     }
@@ -41,5 +42,11 @@ impl Doorbell {
     /// Takes one ring, if there is any. Another would only end the next sleep early.
     pub fn quiet(&self) {
         let _ = rustix::net::recv(&self.socket, &mut [0; 1], RecvFlags::empty());
+    }
+}
+
+impl AsFd for Doorbell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }

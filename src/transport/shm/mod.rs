@@ -1,15 +1,18 @@
-//! [`Board`](crate::collectives::Board) over one sealed `memfd` for each node.
+//! Links over one sealed `memfd` for each node.
 //!
 //! It has no name in any file system, so the size of `/dev/shm` is no limit and a kill leaks nothing.
 
-mod board;
 mod doorbell;
+mod fifo;
+mod node;
 mod protocol;
 #[cfg(test)]
 mod protocol_tests;
 mod segment;
-mod share;
-mod vote;
+mod votes;
 
-pub(crate) use board::{ActiveBoard, SharedBoard};
-pub(crate) use share::can_share_memory;
+pub(super) use doorbell::Doorbell;
+pub(crate) use node::can_share_memory;
+pub(super) use node::{NodeLinks, NodeMemory};
+pub(super) use segment::{Shape, VOTE_ENTRIES};
+pub(super) use votes::Vote;

@@ -1,56 +1,86 @@
-//! The map of a node's shared memory.
+//! The map of a node's shared memory. Processes are named by their places on the node.
 //!
 //! | Part | One for each | Written by |
 //! | --- | --- | --- |
-//! | sleeper's word | rank | it, and whoever wakes it |
-//! | vote | rank | it |
-//! | two receipts | reader and writer | the reader |
-//! | headers, then cells | writer and reader; a rank's lane to itself is its lane to all | the writer |
+//! | sleeper's word | process | it, and whoever wakes it |
+//! | receipts | reader and writer | the reader |
+//! | table of votes | process | it |
+//! | slots, then a ring of bytes | writer and reader | the writer |
+//!
+//! The ring from a process to itself holds the payloads that it sends to several readers at once.
 #![allow(unsafe_code)]
 
-use super::protocol::Place;
-use crate::{collectives::Signature, topology::LocalRank};
+use crate::transport::Header;
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags};
-use std::{io, os::fd::OwnedFd, sync::atomic::AtomicU64};
+use std::{cell::UnsafeCell, io, os::fd::OwnedFd, ptr::NonNull, sync::atomic::AtomicU64};
 
-pub(super) const CELLS: u64 = 64;
+pub(super) const SLOTS: usize = 64;
+pub(super) const INLINE_BYTES: usize = 80;
+/// The most contexts that a process can have in one job at once.
+pub(crate) const VOTE_ENTRIES: usize = 16_384;
 const PAGE: usize = 4096;
-/// Processors fetch cache lines in pairs, so words that different ranks write lie this far apart.
-const LINE_PAIR: usize = 128;
-const INLINE_BYTES: usize = 32;
 const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
 
-/// One cache line, so that a small frame arrives with its stamp.
-#[repr(C, align(64))]
-struct Header {
-    stamp: AtomicU64,
-    signature: Signature,
-    inline: [u8; INLINE_BYTES],
+/// Processors fetch cache lines in pairs, so words that different processes write lie this far apart.
+#[repr(C, align(128))]
+pub(super) struct Apart<T>(pub T);
+
+/// A small frame arrives with its stamp. A larger one has its position in a ring in `inline`.
+#[repr(C, align(128))]
+pub(super) struct Slot {
+    pub stamp: AtomicU64,
+    pub header: UnsafeCell<Header>,
+    pub inline: UnsafeCell<[u8; INLINE_BYTES]>,
 }
 
-const HEADERS_BYTES: usize = CELLS as usize * size_of::<Header>();
-const _: () = assert!(size_of::<Header>() == 64 && HEADERS_BYTES.is_multiple_of(PAGE));
+#[repr(C, align(128))]
+pub(super) struct Receipts {
+    pub slots: AtomicU64,
+    /// For the writer's ring to this reader, and for its ring to several.
+    pub rings: [AtomicU64; 2],
+}
+
+#[repr(C)]
+pub(super) struct VoteEntry {
+    pub context: AtomicU64,
+    pub vote: AtomicU64,
+}
+
+type Slots = [Slot; SLOTS];
+type VoteTable = [VoteEntry; VOTE_ENTRIES];
+
+const _: () = assert!(size_of::<Slot>() == 128 && size_of::<Slots>().is_multiple_of(PAGE));
 
 /// The dimensions of a segment.
 #[derive(Clone, Copy)]
-pub(super) struct Shape {
-    pub ranks: usize,
-    /// A power of two.
-    pub lane_bytes: usize,
+pub(crate) struct Shape {
+    pub processes: usize,
+    /// The size of each ring, which is a power of two.
+    pub fifo_bytes: usize,
 }
 
 impl Shape {
-    fn words_bytes(self) -> usize {
-        ((self.ranks + self.ranks * self.ranks) * LINE_PAIR).next_multiple_of(PAGE)
+    fn receipts_offset(self) -> usize {
+        self.processes * size_of::<Apart<AtomicU64>>()
+    }
+
+    fn votes_offset(self) -> usize {
+        let receipts = self.processes * self.processes * size_of::<Receipts>();
+        (self.receipts_offset() + receipts).next_multiple_of(PAGE)
+    }
+
+    fn fifo_offset(self, pair: usize) -> usize {
+        let first = self.votes_offset() + self.processes * size_of::<VoteTable>();
+        first + pair * (size_of::<Slots>() + self.fifo_bytes)
     }
 
     /// Only the pages that frames pass through ever take memory.
     fn bytes(self) -> usize {
-        self.words_bytes() + self.ranks * self.ranks * (HEADERS_BYTES + self.lane_bytes)
+        self.fifo_offset(self.processes * self.processes)
     }
 
-    /// New memory of this shape, sealed so that no rank can pull it from under the others.
+    /// New memory of this shape, sealed so that no process can pull it from under the others.
     pub fn create(self) -> io::Result<OwnedFd> {
         let memory =
             rustix::fs::memfd_create("tierce", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
@@ -62,8 +92,7 @@ impl Shape {
 
 pub(super) struct Segment {
     map: MmapRaw,
-    shape: Shape,
-    lanes_offset: usize,
+    pub shape: Shape,
 }
 
 impl Segment {
@@ -72,97 +101,45 @@ impl Segment {
         if !sealed || rustix::fs::fstat(memory)?.st_size as u64 != shape.bytes() as u64 {
             return Err(io::Error::other("the memory is not sealed at the expected size"));
         }
-        let map = MmapOptions::new().len(shape.bytes()).map_raw(memory)?;
-        Ok(Self { map, shape, lanes_offset: shape.words_bytes() })
+        Ok(Self { map: MmapOptions::new().len(shape.bytes()).map_raw(memory)?, shape })
+    }
+
+    /// `T` must be a type that any bits are a value of, and that is only written through cells.
+    #[inline]
+    fn at<T>(&self, offset: usize) -> &T {
+        assert!(
+            offset + size_of::<T>() <= self.map.len() && offset.is_multiple_of(align_of::<T>())
+        );
+        // SAFETY: the place is inside the map and aligned, and each caller names such a type.
+        unsafe { &*self.map.as_ptr().add(offset).cast() }
+    }
+
+    fn pair(&self, first: usize, second: usize) -> usize {
+        assert!(first.max(second) < self.shape.processes);
+        first * self.shape.processes + second
     }
 
     #[inline]
-    fn pair(&self, first: LocalRank, second: LocalRank) -> usize {
-        assert!(first.0.max(second.0) < self.shape.ranks);
-        first.0 * self.shape.ranks + second.0
+    pub fn sleeper(&self, process: usize) -> &AtomicU64 {
+        &self.at::<Apart<AtomicU64>>(process * size_of::<Apart<AtomicU64>>()).0
+    }
+
+    pub fn receipts(&self, writer: usize, reader: usize) -> &Receipts {
+        self.at(self.shape.receipts_offset() + self.pair(reader, writer) * size_of::<Receipts>())
     }
 
     #[inline]
-    fn word(&self, offset: usize) -> &AtomicU64 {
-        assert!(offset < self.lanes_offset);
-        // SAFETY: the word is inside the map, aligned by both callers, and only used atomically.
-        unsafe { AtomicU64::from_ptr(self.map.as_mut_ptr().add(offset).cast()) }
+    pub fn votes(&self, process: usize) -> &VoteTable {
+        self.at(self.shape.votes_offset() + process * size_of::<VoteTable>())
     }
 
-    #[inline]
-    pub fn sleeper(&self, rank: LocalRank) -> &AtomicU64 {
-        self.word(rank.0 * LINE_PAIR)
+    pub fn slots(&self, writer: usize, reader: usize) -> &Slots {
+        self.at(self.shape.fifo_offset(self.pair(writer, reader)))
     }
 
-    #[inline]
-    pub fn receipt(&self, reader: LocalRank, writer: LocalRank, to_all: bool) -> &AtomicU64 {
-        let line = self.shape.ranks + self.pair(reader, writer);
-        self.word(line * LINE_PAIR + usize::from(to_all) * size_of::<u64>())
-    }
-
-    /// A rank gives itself no receipts, so its vote has that line.
-    #[inline]
-    pub fn vote(&self, rank: LocalRank) -> &AtomicU64 {
-        self.receipt(rank, rank, false)
-    }
-
-    #[inline]
-    pub fn cells_for(&self, len: usize) -> u64 {
-        ((len * CELLS as usize + self.shape.lane_bytes - 1)
-            >> self.shape.lane_bytes.trailing_zeros()) as u64
-    }
-
-    #[inline]
-    pub fn slot(&self, writer: LocalRank, reader: LocalRank, place: Place, len: usize) -> Slot<'_> {
-        let lane =
-            self.lanes_offset + self.pair(writer, reader) * (HEADERS_BYTES + self.shape.lane_bytes);
-        let start = place.first_cell * (self.shape.lane_bytes / CELLS as usize);
-        assert!(place.header < CELLS as usize && start + len <= self.shape.lane_bytes);
-        // SAFETY: the lane, its header and its cells were each checked to lie inside the map.
-        unsafe {
-            let lane = self.map.as_mut_ptr().add(lane);
-            let header = lane.cast::<Header>().add(place.header);
-            let inline = (&raw mut (*header).inline).cast();
-            let payload =
-                if len <= INLINE_BYTES { inline } else { lane.add(HEADERS_BYTES + start) };
-            Slot { stamp: &(*header).stamp, signature: &raw mut (*header).signature, payload, len }
-        }
-    }
-}
-
-/// The memory of one frame.
-pub(super) struct Slot<'a> {
-    pub stamp: &'a AtomicU64,
-    signature: *mut Signature,
-    payload: *mut u8,
-    len: usize,
-}
-
-impl<'a> Slot<'a> {
-    /// # Safety
-    /// The slot's place must be reserved, and not yet published.
-    #[inline]
-    pub unsafe fn write(&self, signature: Signature, frame: &[u8]) {
-        // SAFETY: no reader looks at a reserved place.
-        unsafe {
-            std::slice::from_raw_parts_mut(self.payload, self.len).copy_from_slice(frame);
-            self.signature.write(signature);
-        }
-    }
-
-    /// # Safety
-    /// The slot's place must be published, and not yet released.
-    #[inline]
-    pub unsafe fn signature(&self) -> Signature {
-        // SAFETY: the writer leaves a published place alone, and any bits are a signature.
-        unsafe { self.signature.read() }
-    }
-
-    /// # Safety
-    /// The slot's place must be published for this length, and not released while the bytes are used.
-    #[inline]
-    pub unsafe fn payload(&self) -> &'a [u8] {
-        // SAFETY: the writer leaves a published place alone.
-        unsafe { std::slice::from_raw_parts(self.payload, self.len) }
+    /// The first of the ring's `fifo_bytes` bytes.
+    pub fn ring(&self, writer: usize, reader: usize) -> NonNull<u8> {
+        let offset = self.shape.fifo_offset(self.pair(writer, reader)) + size_of::<Slots>();
+        NonNull::new(self.map.as_mut_ptr().wrapping_add(offset)).expect("a map is not at address 0")
     }
 }

@@ -1,0 +1,75 @@
+//! One hop: every rank sends one frame to every other, and takes one from each.
+//!
+//! A rank with nothing for another sends it an empty frame. So every rank sees every signature, and
+//! the call needs no barrier.
+
+use super::step::{Action, Pipeline, Place, Planner};
+use crate::{
+    op::{Round, Shape},
+    topology::{Rank, Topology},
+};
+
+/// For the ranks of one node, or for two ranks anywhere.
+pub(crate) struct Direct<'a> {
+    pub topology: &'a Topology,
+    pub round: Round<'a>,
+}
+
+impl Direct<'_> {
+    #[inline(always)]
+    fn outgoing(&self, to: Rank) -> Place {
+        let Self { topology, round } = self;
+        match round.shape {
+            Shape::Broadcast(root) if root != topology.me => Place::EMPTY,
+            Shape::Reduce(root) if root != to => Place::EMPTY,
+            Shape::ReduceScatter | Shape::Exchange => Place::input(round, to),
+            _ => Place::contribution(round, topology.me),
+        }
+    }
+
+    #[inline(always)]
+    fn incoming(&self, from: Rank) -> Place {
+        match self.round.shape {
+            Shape::Broadcast(root) if root != from => Place::EMPTY,
+            _ => Place::output(&self.round, from),
+        }
+    }
+}
+
+impl Planner for Direct<'_> {
+    #[inline]
+    fn pipeline(&self) -> Pipeline {
+        Pipeline::ONE_CHUNK
+    }
+
+    #[inline(always)]
+    fn plan(&self, _: usize, mut step: impl FnMut(usize, Action)) {
+        let Self { topology, round } = self;
+        let me = topology.me;
+        let distances = 1..topology.world_size();
+        let is_shared = topology.is_one_node() && !distances.is_empty();
+        if is_shared && round.shape.spreads() {
+            step(0, Action::Multicast { from: self.outgoing(me) });
+        } else {
+            for to in distances.clone().map(|distance| topology.after(distance)) {
+                step(0, Action::Send { to, from: self.outgoing(to) });
+            }
+        }
+
+        let own = self.outgoing(me);
+        let into = self.incoming(me);
+        if round.shape.reduces() && is_shared {
+            step(0, Action::Fold { own, into });
+        } else if round.shape.reduces() && !distances.is_empty() {
+            let from = topology.after(1);
+            step(0, Action::Merge { from, own, into, own_ranks: 1, their_ranks: 1 });
+        } else {
+            if into.len > 0 {
+                step(0, Action::Copy { from: own, into });
+            }
+            for from in distances.map(|distance| topology.before(distance)) {
+                step(0, Action::Receive { from, into: self.incoming(from) });
+            }
+        }
+    }
+}

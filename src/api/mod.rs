@@ -1,0 +1,23 @@
+//! The public front. Each call here builds an `Op` for the engine, and does nothing else.
+
+#[doc(hidden)]
+pub mod binding;
+mod collective_calls;
+mod context;
+mod derived;
+mod faults;
+mod joining;
+mod lineage;
+mod message_calls;
+mod owned;
+mod pending;
+mod scope;
+mod started_calls;
+mod store;
+mod streams;
+
+pub use context::HeterParallelContext;
+pub use message_calls::Envelope;
+pub use pending::{Failed, Pending};
+pub use scope::Scope;
+pub use store::Store;

@@ -1,0 +1,235 @@
+//! The one place where the library reads variables. An empty one counts as unset.
+
+use super::{Options, interface, log};
+use crate::{
+    element::Wire,
+    error::{Error, Result},
+};
+use std::{ffi::OsString, net::IpAddr, path::PathBuf, time::Duration};
+
+const DEFAULT_PORT: u16 = 29500;
+/// Longer timeouts, infinity included, are cut to this, which no clock overflows on.
+pub(crate) const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+/// The options and the variables, merged and checked.
+pub(crate) struct Settings {
+    pub interface: Option<IpAddr>,
+    pub timeout: Duration,
+    pub peer_timeout: Duration,
+    pub token: String,
+    pub wire: Wire,
+    pub trace: Option<PathBuf>,
+    pub log: tracing::Dispatch,
+}
+
+type Lookup = dyn Fn(&str) -> Option<OsString>;
+
+/// With the number of the process's parent.
+pub(crate) struct Environment(Box<Lookup>, Option<u32>);
+
+impl Environment {
+    pub fn of_process() -> Self {
+        Self(Box::new(|name| std::env::var_os(name)), Some(std::os::unix::process::parent_id()))
+    }
+
+    /// What the parent was started with, and then its parent, for as far as they can be read.
+    pub fn ancestors(&self) -> impl Iterator<Item = Self> {
+        let of = |process: Option<u32>| {
+            let read = |file| {
+                std::fs::read(format!("/proc/{}/{file}", process?))
+                    .ok()
+                    .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+            };
+            let (variables, status) = (read("environ")?, read("status")?);
+            let parent =
+                status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok());
+            let lookup = move |name: &str| {
+                variables
+                    .split('\0')
+                    .find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.into()))
+            };
+            Some(Self(Box::new(lookup), parent))
+        };
+        std::iter::successors(of(self.1), move |child| of(child.1))
+    }
+
+    pub fn text(&self, name: &str) -> Option<String> {
+        Some(self.0(name)?.to_string_lossy().trim().to_owned()).filter(|text| !text.is_empty())
+    }
+
+    pub fn parsed<T>(
+        &self,
+        name: &str,
+        expected: &str,
+        parse: impl Fn(&str) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let parse = |text: String| parse(&text).ok_or_else(|| bad(name, &text, expected));
+        self.text(name).map(parse).transpose()
+    }
+
+    fn port(&self, name: &str) -> Result<Option<u16>> {
+        self.parsed(name, "a port from 1 to 65535", |text| {
+            text.parse().ok().filter(|&port| port != 0)
+        })
+    }
+
+    fn timeout(&self, name: &str, option: Option<Duration>, default: u64) -> Result<Duration> {
+        let expected = "a number of seconds above 0";
+        let seconds = |text: &str| text.parse::<f64>().ok().filter(|&seconds| seconds > 0.0);
+        let seconds = match option {
+            Some(Duration::ZERO) => {
+                return Err(bad(&format!("the option for {name}"), "0", expected));
+            }
+            Some(timeout) => timeout.as_secs_f64(),
+            None => self.parsed(name, expected, seconds)?.unwrap_or(default as f64),
+        };
+        Ok(Duration::from_secs_f64(seconds.min(FOR_EVER.as_secs_f64())))
+    }
+
+    pub fn call_timeout(&self, option: Option<Duration>) -> Result<Duration> {
+        self.timeout("TIERCE_TIMEOUT", option, 600)
+    }
+
+    pub fn settings(&self, options: Options) -> Result<Settings> {
+        let iface = options.iface.or_else(|| self.text("TIERCE_IFACE"));
+        let filter = options.log.or_else(|| self.text("TIERCE_LOG"));
+        let wire = |text: &str| {
+            Wire::ALL.into_iter().find(|wire| wire.to_string().eq_ignore_ascii_case(text))
+        };
+        Ok(Settings {
+            interface: iface
+                .map(|text| {
+                    interface::find(&text).map_err(|expected| bad("TIERCE_IFACE", &text, &expected))
+                })
+                .transpose()?,
+            timeout: self.call_timeout(options.timeout)?,
+            peer_timeout: self.timeout("TIERCE_PEER_TIMEOUT", options.peer_timeout, 30)?,
+            token: options.token.or_else(|| self.text("TIERCE_TOKEN")).unwrap_or_default(),
+            wire: match options.wire {
+                Some(wire) => wire,
+                None => {
+                    self.parsed("TIERCE_WIRE", "exact, bf16 or int8", wire)?.unwrap_or_default()
+                }
+            },
+            trace: options.trace.or_else(|| self.text("TIERCE_TRACE").map(PathBuf::from)),
+            log: log::dispatch(filter.as_deref())
+                .ok_or_else(|| bad("TIERCE_LOG", &filter.unwrap_or_default(), log::EXPECTED))?,
+        })
+    }
+
+    pub fn master_port(&self, option: Option<u16>, may_be_held: bool) -> Result<u16> {
+        let (own, master) =
+            (self.port("TIERCE_PORT")?, self.port("MASTER_PORT")?.unwrap_or(DEFAULT_PORT));
+        let held = self
+            .text("TORCHELASTIC_USE_AGENT_STORE")
+            .is_some_and(|text| text.eq_ignore_ascii_case("true"));
+        match option.or(own) {
+            Some(0) => Err(bad("the option for TIERCE_PORT", "0", "a port from 1 to 65535")),
+            Some(port) => Ok(port),
+            None if held && may_be_held => Ok(master.checked_add(1).unwrap_or(master - 1)),
+            None => Ok(master),
+        }
+    }
+
+    /// Tells this try at this job from others, as far as the launcher does.
+    pub fn identity(&self) -> String {
+        let names = [
+            "TORCHELASTIC_RUN_ID",
+            "TORCHELASTIC_RESTART_COUNT",
+            "SLURM_RESTART_COUNT",
+            "TIERCE_RESTART_COUNT",
+        ];
+        let known = names.iter().filter_map(|name| Some(format!("{name}={}", self.text(name)?)));
+        known.collect::<Vec<_>>().join(" ")
+    }
+}
+
+pub(crate) fn bad(name: &str, value: &str, expected: &str) -> Error {
+    Error::invalid(format!("{name} is {value:?}: expected {expected}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        bootstrap::RootAddress,
+        topology::{Host, Rank},
+    };
+
+    fn read(variables: &'static str) -> Result<(Rank, usize, RootAddress, Settings)> {
+        let environment = Environment(
+            Box::new(move |name| {
+                let mut pairs = variables.split(',').filter_map(|pair| pair.split_once('='));
+                pairs.find(|pair| pair.0 == name).map(|pair| pair.1.into())
+            }),
+            None,
+        );
+        let (rank, world_size, root_address) = environment.placement(None)?;
+        Ok((rank, world_size, root_address, environment.settings(Options::default())?))
+    }
+
+    #[test]
+    fn a_bad_variable_is_named_with_its_value() {
+        for (variables, expected) in [
+            ("RANK=1", "RANK is \"1\": expected 0, as WORLD_SIZE is not set"),
+            ("RANK=2,WORLD_SIZE=2", "RANK is \"2\": expected a number from 0 to 1"),
+            ("RANK=-1,WORLD_SIZE=2", "RANK is \"-1\""),
+            ("WORLD_SIZE=0", "WORLD_SIZE is \"0\": expected a number from 1 to 16384"),
+            ("WORLD_SIZE=2,MASTER_ADDR=a", "RANK is not set"),
+            ("WORLD_SIZE=2,RANK=0,MASTER_ADDR=", "MASTER_ADDR is not set"),
+            ("MASTER_ADDR=a:80", "MASTER_ADDR is \"a:80\""),
+            ("MASTER_PORT=65536", "MASTER_PORT is \"65536\""),
+            ("MASTER_PORT=0", "MASTER_PORT is \"0\""),
+            ("TIERCE_WIRE=fp8", "TIERCE_WIRE is \"fp8\": expected exact, bf16 or int8"),
+            ("TIERCE_PORT=0", "TIERCE_PORT is \"0\""),
+            ("TIERCE_TIMEOUT=nan", "TIERCE_TIMEOUT is \"nan\""),
+            ("TIERCE_PEER_TIMEOUT=-3", "TIERCE_PEER_TIMEOUT is \"-3\""),
+            ("TIERCE_IFACE=nosuch0", "TIERCE_IFACE is \"nosuch0\": expected"),
+            ("TIERCE_LOG=loud", "TIERCE_LOG is \"loud\": expected"),
+        ] {
+            let message = read(variables).err().unwrap().to_string();
+            assert!(message.starts_with(expected), "{message}");
+        }
+    }
+
+    #[test]
+    fn each_launchers_variables_give_a_place() {
+        const BATCH: &str = "SLURM_PROCID=0,SLURM_NTASKS=8,ENVIRONMENT=BATCH,MASTER_ADDR=m";
+        for (variables, expected) in [
+            ("OMPI_COMM_WORLD_RANK=1,OMPI_COMM_WORLD_SIZE=3,MASTER_ADDR=m", (1, 3, "m")),
+            (
+                "PMI_RANK=2,PMI_SIZE=3,MASTER_ADDR=m,SLURM_PROCID=1,SLURM_STEP_NUM_TASKS=2",
+                (2, 3, "m"),
+            ),
+            (
+                "SLURM_PROCID=5,SLURM_STEP_NUM_TASKS=6,SLURM_NTASKS=9,SLURM_STEP_NODELIST=n[07-09]",
+                (5, 6, "n07"),
+            ),
+            (
+                "RANK=3,WORLD_SIZE=4,MASTER_ADDR=m,SLURM_PROCID=1,SLURM_STEP_NUM_TASKS=2",
+                (3, 4, "m"),
+            ),
+            (BATCH, (0, 1, "localhost")),
+        ] {
+            let (rank, size, RootAddress::Master(host, _), _) = read(variables).unwrap() else {
+                panic!()
+            };
+            assert_eq!((rank.0, size, &*host.to_string()), expected);
+        }
+        let inside_a_step =
+            "PMI_RANK=2,PMI_SIZE=3,SLURM_PROCID=1,SLURM_STEP_NUM_TASKS=2,SLURM_STEP_NODELIST=n";
+        assert!(read(inside_a_step).err().unwrap().to_string().contains("set MASTER_ADDR to"));
+    }
+
+    #[test]
+    fn values_read_the_same_with_line_ends_and_in_any_case() {
+        let variables = "RANK=1\r,WORLD_SIZE= 2,MASTER_ADDR=LocalHost\r,TIERCE_TIMEOUT=INF,\
+                         TIERCE_LOG=Debug,TIERCE_IFACE=127.0.0.0/8,TORCHELASTIC_USE_AGENT_STORE=True";
+        let (rank, world_size, root_address, settings) = read(variables).unwrap();
+        assert_eq!((rank, world_size, settings.timeout), (Rank(1), 2, FOR_EVER));
+        assert_eq!(settings.interface, Some([127, 0, 0, 1].into()));
+        assert!(
+            matches!(root_address, RootAddress::Master(host, 29501) if host == Host::localhost())
+        );
+    }
+}

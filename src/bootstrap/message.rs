@@ -1,0 +1,109 @@
+//! What processes say when they call each other. Any change here needs a new version in
+//! `net/handshake.rs`.
+
+use super::machine::Machine;
+use crate::{
+    error::{Error, ErrorKind},
+    topology::{Endpoint, ProcessId, Rank},
+};
+use serde::{Deserialize, Serialize};
+use std::{net::SocketAddr, time::Duration};
+
+/// What a connection is for: its first message, once it has proved the token.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Hello {
+    Join(Box<Applicant>),
+    Member { job: u64, process: ProcessId, purpose: Purpose },
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) enum Purpose {
+    /// Reports go one way, and directives the other.
+    Follow,
+    /// Carries the frames of every context, in both directions.
+    Link,
+    /// Fetches the node's shared memory.
+    Memory,
+    /// Asks what the other process is waiting for.
+    Inquiry,
+    /// Only tests the way.
+    Ping,
+}
+
+/// The answer to a [`Hello`].
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Reply {
+    Welcome,
+    AddressTable(AddressTable),
+    /// The called process is calling too, and its connection is the one that will be used.
+    Crossed,
+    /// The answer to an inquiry, in words that follow the process's name.
+    Waiting(Option<String>),
+    /// The job that holds this port is ending.
+    Later,
+    Refused(Refusal),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Refusal {
+    /// The caller belongs to another job, which is no reason for this one to stop.
+    Stranger(String),
+    /// This rank's idea of the job differs, so nobody can go on.
+    Conflict(Rank, String),
+    Missing(Vec<Rank>, String),
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Stranger(text) => Self::join(text),
+            Refusal::Conflict(rank, text) => Self::new(ErrorKind::Join, vec![rank.0], text),
+            Refusal::Missing(ranks, text) => {
+                Self::new(ErrorKind::Timeout, ranks.iter().map(|rank| rank.0).collect(), text)
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Applicant {
+    /// The launcher's name for this try at this job.
+    pub identity: String,
+    pub rank: Rank,
+    pub world_size: usize,
+    /// Empty where ranks know only the address of rank 0.
+    pub endpoints: Vec<Endpoint>,
+    pub address: SocketAddr,
+    /// Whether `address` is a guess, to be replaced by the one at which other machines found rank 0.
+    pub provisional: bool,
+    pub machine: Machine,
+    pub unix_name: u64,
+    /// How much longer it will wait.
+    pub patience: Duration,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct AddressTable {
+    pub job: u64,
+    /// By process.
+    pub peers: Vec<Peer>,
+    pub peer_timeout: Duration,
+}
+
+/// Where a process is.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Peer {
+    pub address: SocketAddr,
+    /// Ranks with the same IP address and the same domain share memory.
+    pub memory_domain: u64,
+    /// Whether its machine has fewer cores than ranks.
+    pub is_oversubscribed: bool,
+    pub unix_name: u64,
+}
+
+impl Peer {
+    /// Equal for the ranks that share memory.
+    pub(crate) fn memory_key(&self) -> impl Eq + std::hash::Hash + use<> {
+        (self.address.ip(), self.memory_domain)
+    }
+}

@@ -1,0 +1,19 @@
+//! From variables, launchers and stores to a table of the job's processes and their addresses.
+
+mod environment;
+mod interface;
+mod launchers;
+mod log;
+mod machine;
+mod message;
+mod options;
+mod rendezvous;
+mod root;
+
+pub(crate) use environment::{Environment, FOR_EVER};
+pub(crate) use interface::all as all_addresses;
+pub(crate) use message::{AddressTable, Applicant, Hello, Peer, Purpose, Refusal, Reply};
+pub use options::Options;
+pub(crate) use rendezvous::{Formed, Invitation, RootAddress};
+#[cfg(any(test, fuzzing))]
+pub(crate) use root::Root;

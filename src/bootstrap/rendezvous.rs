@@ -1,0 +1,379 @@
+//! Forms a job: every rank listens, then applies to rank 0, which answers all with the address table.
+
+use super::{
+    machine::Machine,
+    message::{AddressTable, Applicant, Hello, Refusal, Reply},
+    root::Root,
+};
+use crate::{
+    error::{Error, Result},
+    net::{Failure, Socket, Token, encode, random, unix_address},
+    observe::log_aside,
+    topology::{Endpoint, Host, Rank},
+    transport::can_share_memory,
+};
+use std::{
+    collections::HashMap,
+    io,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    time::Duration,
+};
+use tokio::{
+    sync::mpsc,
+    task::JoinSet,
+    time::{Instant, sleep, sleep_until, timeout_at},
+};
+
+/// How long rank 0 stays to tell latecomers why the job failed.
+const LINGER: Duration = Duration::from_secs(2);
+/// How long past its timeout a rank waits for rank 0 to say who is missing.
+const GRACE: Duration = Duration::from_millis(1500);
+const LONGEST_RETRY: Duration = Duration::from_millis(250);
+
+/// What a rank knows before it joins.
+pub(crate) struct Invitation {
+    pub identity: String,
+    pub token: Token,
+    pub rank: Rank,
+    pub world_size: usize,
+    pub root_address: RootAddress,
+    /// The address to advertise, if the user chose one.
+    pub interface: Option<IpAddr>,
+    pub timeout: Duration,
+    pub peer_timeout: Duration,
+}
+
+pub(crate) enum RootAddress {
+    /// Every rank's endpoint is known.
+    Listed(Vec<Endpoint>),
+    /// Only rank 0's is.
+    Master(Host, u16),
+    /// Rank 0 listens where it can, and has told the others its port and its addresses, best first.
+    Published(Vec<IpAddr>, u16),
+}
+
+pub(crate) type Arrivals = mpsc::Receiver<(Socket, Hello)>;
+
+/// A formed job, as one rank sees it.
+pub(crate) struct Formed {
+    pub me: Applicant,
+    pub table: AddressTable,
+    /// Known to rank 0 alone.
+    pub processes: HashMap<Rank, u64>,
+    pub arrivals: Arrivals,
+    /// Calls from ranks that had the address table first.
+    pub early: Vec<(Socket, Hello)>,
+}
+
+struct Client {
+    socket: Socket,
+    process: u64,
+    /// What was left of its timeout when it came.
+    patience: Duration,
+    deadline: Instant,
+}
+
+impl Invitation {
+    pub(crate) async fn join(&self, listening: impl FnOnce(u16)) -> Result<Formed> {
+        let deadline = Instant::now() + self.timeout;
+        let (sender, mut arrivals) = mpsc::channel(64);
+        let (listener, address, provisional) = self.listen()?;
+        tokio::spawn(self.token.clone().admit(listener, sender.clone()));
+        listening(address.port());
+        let unix_name = random();
+        let unix = unix_address(unix_name).and_then(|address| Socket::listen(&address));
+        let machine = Machine::here(unix.is_ok() && can_share_memory());
+        unix.map(|listener| tokio::spawn(self.token.clone().admit(listener, sender))).ok();
+        let me = Applicant {
+            identity: self.identity.clone(),
+            rank: self.rank,
+            world_size: self.world_size,
+            endpoints: if let RootAddress::Listed(list) = &self.root_address {
+                list.clone()
+            } else {
+                Vec::new()
+            },
+            address,
+            provisional,
+            machine,
+            unix_name,
+            patience: self.timeout,
+        };
+        let mut early = Vec::new();
+        let (table, processes) = if self.rank.0 == 0 {
+            self.serve_as_root(Root::new(me.clone()), &mut arrivals, deadline).await?
+        } else {
+            tokio::select! {
+                table = self.apply(&me, deadline) => (table?, HashMap::new()),
+                conflict = hold_calls(&me, &mut arrivals, &mut early) => return Err(conflict.into()),
+            }
+        };
+        Ok(Formed { me, table, processes, arrivals, early })
+    }
+
+    /// Also gives the address to advertise, and whether that is provisional.
+    fn listen(&self) -> Result<(Socket, SocketAddr, bool)> {
+        let (known, guess, port, anywhere) = match &self.root_address {
+            RootAddress::Listed(list) => {
+                let own = &list[self.rank.0];
+                let known =
+                    if own.hides_its_address() { self.interface } else { Some(own.address.ip()) };
+                (known, own.address.ip(), own.address.port(), own.hides_its_address())
+            }
+            RootAddress::Master(..) | RootAddress::Published(..) if self.rank.0 != 0 => {
+                (self.interface, Ipv4Addr::UNSPECIFIED.into(), 0, false)
+            }
+            RootAddress::Published(..) => (self.interface, Ipv4Addr::UNSPECIFIED.into(), 0, false),
+            RootAddress::Master(host, port) => {
+                let private = self
+                    .interface
+                    .is_some_and(|ip| ip.is_loopback() && host.resolve().ok() == Some(ip));
+                (self.interface, Ipv4Addr::UNSPECIFIED.into(), *port, !private)
+            }
+        };
+        let mut address = SocketAddr::new(known.unwrap_or(guess), port);
+        let listener = match known {
+            Some(_) if !anywhere => Socket::listen(&address.into()),
+            _ => Socket::listen_anywhere(port),
+        };
+        let listener = listener.map_err(|cause| {
+            let advice = match cause.kind() {
+                io::ErrorKind::AddrInUse => {
+                    ": the port is busy, with another job, a rank left from an earlier try, or \
+                     another live context in this process"
+                }
+                io::ErrorKind::AddrNotAvailable => ": that is no address of this machine",
+                _ => "",
+            };
+            Error::join(format!("{} cannot listen on {address}: {cause}{advice}", self.rank))
+        })?;
+        address.set_port(listener.local_address().map_or(port, |bound| bound.port()));
+        Ok((listener, address, known.is_none()))
+    }
+
+    async fn serve_as_root(
+        &self,
+        mut root: Root,
+        arrivals: &mut Arrivals,
+        deadline: Instant,
+    ) -> Result<(AddressTable, HashMap<Rank, u64>)> {
+        let mut clients = HashMap::<Rank, Client>::new();
+        let refusal = self.fill(&mut root, &mut clients, arrivals, deadline).await.err();
+        let table =
+            AddressTable { job: random(), peers: root.peers(), peer_timeout: self.peer_timeout };
+        let mut reply = Vec::new();
+        encode(
+            &refusal.clone().map_or_else(|| Reply::AddressTable(table.clone()), Reply::Refused),
+            &mut reply,
+        );
+        for client in clients.values() {
+            // A client that has died since will be missed as any member would.
+            let _ = timeout_at(Instant::now() + GRACE, client.socket.write_all(&reply)).await;
+        }
+        let Some(refusal) = refusal else {
+            return Ok((
+                table,
+                clients.iter().map(|(&rank, client)| (rank, client.process)).collect(),
+            ));
+        };
+        if let Refusal::Conflict(..) = refusal {
+            let leave = Instant::now() + LINGER;
+            while let Ok(Some((socket, _))) = timeout_at(leave, arrivals.recv()).await {
+                let _ = socket.write_now(&reply);
+            }
+        }
+        Err(refusal.into())
+    }
+
+    /// Admits applicants until none is missing, or until the first of them runs out of patience.
+    async fn fill(
+        &self,
+        root: &mut Root,
+        clients: &mut HashMap<Rank, Client>,
+        arrivals: &mut Arrivals,
+        own_deadline: Instant,
+    ) -> Result<(), Refusal> {
+        let mut visits = JoinSet::new();
+        let mut round = Instant::now() + Duration::from_secs(1);
+        let mut deadline = own_deadline;
+        loop {
+            if clients.len() + 1 == self.world_size || Instant::now() >= deadline {
+                clients
+                    .extract_if(|_, client| client.socket.is_closed())
+                    .for_each(|(rank, _)| root.vacate(rank));
+                deadline =
+                    clients.values().map(|client| client.deadline).fold(own_deadline, Instant::min);
+                if root.missing().next().is_none() {
+                    return Ok(());
+                } else if Instant::now() >= deadline {
+                    let first = clients.iter().find(|(_, client)| client.deadline == deadline);
+                    return Err(match first {
+                        Some((&rank, client)) => root.give_up(rank, client.patience),
+                        None => root.give_up(self.rank, self.timeout),
+                    });
+                }
+            }
+            tokio::select! {
+                Some((socket, hello)) = arrivals.recv() => {
+                    deadline = admit(root, clients, socket, hello).await?.map_or(deadline, |d| d.min(deadline));
+                }
+                Some(Ok(Some(conflict))) = visits.join_next() => return Err(conflict),
+                () = sleep_until(round.min(deadline)) => {
+                    round = Instant::now() + Duration::from_secs(2);
+                    visits = self.visit_missing(root);
+                }
+            }
+        }
+    }
+
+    /// Ranks whose lists start differently would never call, so rank 0 shows them its own.
+    fn visit_missing(&self, root: &Root) -> JoinSet<Option<Refusal>> {
+        let missing = root.missing().filter_map(|rank| root.own().endpoints.get(rank.0));
+        let visit = |endpoint: &Endpoint| {
+            let (token, address) = (self.token.clone(), endpoint.address.into());
+            let hello = Hello::Join(Box::new(root.own().clone()));
+            async move {
+                match token.ask(&address, &hello).await {
+                    Ok((_, Reply::Refused(conflict @ Refusal::Conflict(..)))) => Some(conflict),
+                    _ => None,
+                }
+            }
+        };
+        missing.take(16).map(visit).collect()
+    }
+
+    /// Calls rank 0 until it answers, since it may start last.
+    async fn apply(&self, me: &Applicant, deadline: Instant) -> Result<AddressTable> {
+        let (host, port) = match &self.root_address {
+            RootAddress::Listed(list) => (list[0].host.clone(), list[0].address.port()),
+            RootAddress::Master(host, port) => (host.clone(), *port),
+            RootAddress::Published(addresses, port) => (self.choose(addresses, *port).await, *port),
+        };
+        let mut problem = String::from("it did not answer");
+        let (mut pause, mut warning) =
+            (Duration::from_millis(2), Instant::now() + Duration::from_secs(10));
+        while Instant::now() < deadline {
+            match timeout_at(deadline + GRACE, self.apply_once(me, &host, port, deadline)).await {
+                Ok(Ok(Reply::AddressTable(table))) if table.peers.len() == self.world_size => {
+                    return Ok(table);
+                }
+                Ok(Ok(Reply::Refused(refusal))) => return Err(refusal.into()),
+                Ok(Ok(_)) => {
+                    problem =
+                        "an earlier job, or another live context in this process, holds its port"
+                            .into()
+                }
+                Ok(Err(Failure::Io(cause))) => problem = cause.to_string(),
+                Ok(Err(failure)) => {
+                    return Err(Error::join(format!(
+                        "{} was refused by rank 0 ({host}:{port}): {failure}",
+                        self.rank
+                    )));
+                }
+                Err(_) => problem = "it did not answer: another program may hold that port".into(),
+            }
+            if Instant::now() >= warning {
+                log_aside!(WARN, "{} is waiting for rank 0 ({host}:{port}): {problem}", self.rank);
+                warning += Duration::from_secs(60);
+            }
+            sleep(pause).await;
+            pause = (pause * 3 / 2).min(LONGEST_RETRY);
+        }
+        let waited = self.timeout;
+        let text = format!(
+            "timed out after {waited:.1?} (TIERCE_TIMEOUT): missing rank 0 ({host}:{port}): {problem}"
+        );
+        Err(Refusal::Missing(vec![Rank(0)], text).into())
+    }
+
+    /// The first address that answers with the token. On another machine, a `docker0` does not.
+    async fn choose(&self, addresses: &[IpAddr], port: u16) -> Host {
+        for patience in [1, 10].map(Duration::from_secs) {
+            for &ip in addresses {
+                let answer = timeout_at(
+                    Instant::now() + patience,
+                    self.token.call(&SocketAddr::new(ip, port).into()),
+                )
+                .await;
+                if answer.is_ok_and(|socket| socket.is_ok()) {
+                    return ip.into();
+                }
+            }
+        }
+        addresses.last().map_or_else(Host::localhost, |&ip| ip.into())
+    }
+
+    async fn apply_once(
+        &self,
+        me: &Applicant,
+        host: &Host,
+        port: u16,
+        deadline: Instant,
+    ) -> Result<Reply, Failure> {
+        // A scheduler may create the name only when rank 0 starts, so it is looked up each time.
+        let ip = host
+            .resolve()
+            .map_err(|cause| io::Error::other(format!("MASTER_ADDR does not resolve: {cause}")))?;
+        let socket = self.token.call(&SocketAddr::new(ip, port).into()).await?;
+        let mut me = me.clone();
+        me.patience = deadline.saturating_duration_since(Instant::now());
+        if let Some(route) =
+            socket.local_address().map(|local| local.ip()).filter(|_| me.provisional)
+        {
+            me.provisional = route.is_loopback();
+            if !route.is_loopback() || me.address.ip().is_unspecified() {
+                me.address.set_ip(route);
+            }
+        }
+        socket.send(&Hello::Join(Box::new(me))).await?;
+        Ok(socket.receive(&mut Vec::new()).await?)
+    }
+}
+
+/// Gives the new client's deadline, if there is one. Fails if nobody can go on.
+async fn admit(
+    root: &mut Root,
+    clients: &mut HashMap<Rank, Client>,
+    socket: Socket,
+    hello: Hello,
+) -> Result<Option<Instant>, Refusal> {
+    let (Hello::Join(applicant), Some(reached)) = (hello, socket.local_address()) else {
+        let _ = socket.send(&Reply::Later).await;
+        return Ok(None);
+    };
+    let (rank, process) = (applicant.rank, applicant.machine.process);
+    let patience = applicant.patience.min(root.own().patience);
+    let deadline = Instant::now() + patience;
+    if clients.get(&rank).is_some_and(|client| client.socket.is_closed()) {
+        clients.remove(&rank);
+        root.vacate(rank);
+    }
+    let Err(refusal) = root.admit(*applicant, reached.ip()) else {
+        log_aside!(DEBUG, "{rank} joined");
+        clients.insert(rank, Client { socket, process, patience, deadline });
+        return Ok(Some(deadline));
+    };
+    let _ = socket.send(&Reply::Refused(refusal.clone())).await;
+    let Refusal::Stranger(reason) = refusal else { return Err(refusal) };
+    log_aside!(WARN, "refused a rank: {reason}");
+    Ok(None)
+}
+
+/// Keeps calls for when the job has formed. Ends only if a visit shows that it never will.
+async fn hold_calls(
+    me: &Applicant,
+    arrivals: &mut Arrivals,
+    early: &mut Vec<(Socket, Hello)>,
+) -> Refusal {
+    while let Some((socket, hello)) = arrivals.recv().await {
+        let Hello::Join(visitor) = &hello else {
+            early.push((socket, hello));
+            continue;
+        };
+        if let Err(conflict @ Refusal::Conflict(..)) = visitor.check(me) {
+            let _ = socket.send(&Reply::Refused(conflict.clone())).await;
+            return conflict;
+        }
+    }
+    std::future::pending().await
+}

@@ -1,0 +1,22 @@
+//! What the rest of the process asks of the control thread.
+
+use super::{message::AbortRecord, watch::Watch};
+use crate::topology::{ContextId, ProcessId};
+use std::{
+    sync::{Arc, mpsc::Sender},
+    time::Duration,
+};
+
+pub(super) enum Command {
+    Open(Arc<Watch>),
+    Close(ContextId),
+    /// Closes every context, and then drops the sender.
+    Leave(Sender<()>),
+    Connect(ProcessId),
+    Propose(AbortRecord),
+    /// Logs who is missing from the call with this number, which has waited so long.
+    WarnOfCall(ContextId, u64, Duration),
+    /// Logs this warning about a message, and what its peer is waiting for.
+    WarnOfMessage(ContextId, String, Option<ProcessId>),
+    FindExited(Vec<ProcessId>, Sender<ProcessId>),
+}

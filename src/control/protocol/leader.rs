@@ -1,0 +1,299 @@
+//! The side of the protocol that the lowest live process plays.
+
+use super::{
+    events::{Output, Periods},
+    facts::Facts,
+};
+use crate::{
+    control::message::{AbortRecord, Cause, Directive, Fact, Loss, Report, Status},
+    op::Signature,
+    topology::{ContextId, ProcessId},
+};
+use std::collections::{BTreeMap, HashMap, VecDeque};
+
+/// The age at which a case's processes are asked where they stand. By then, those that were about to
+/// enter the call have.
+const ASK_AT: u32 = 1;
+/// The age at which a case is decided, whoever is still unheard.
+const DECIDE_AT: u32 = 4;
+
+type Said = VecDeque<Output>;
+
+/// A proposed abort record, and the evidence so far.
+struct Case {
+    record: AbortRecord,
+    age: u32,
+    answers: BTreeMap<ProcessId, Status>,
+    /// If there are any, they only want to know who is missing.
+    inquirers: Vec<ProcessId>,
+}
+
+impl Case {
+    /// There is one case for each call.
+    fn find_or_open(cases: &mut VecDeque<Self>, record: AbortRecord) -> &mut Self {
+        let call = |record: &AbortRecord| (record.context, record.from_call);
+        let place = cases.iter().position(|case| call(&case.record) == call(&record));
+        let place = place.unwrap_or_else(|| {
+            cases.push_back(Self {
+                record,
+                age: 0,
+                answers: BTreeMap::new(),
+                inquirers: Vec::new(),
+            });
+            cases.len() - 1
+        });
+        &mut cases[place]
+    }
+
+    fn needs_answers(&self) -> bool {
+        matches!(self.record.cause, Cause::Mismatch(_) | Cause::Stalled { .. })
+    }
+
+    fn decide(self) -> AbortRecord {
+        let Self { mut record, answers, .. } = self;
+        let call = record.from_call;
+        match &mut record.cause {
+            Cause::Mismatch(sides) => {
+                let answers = answers
+                    .iter()
+                    .filter_map(|(&process, status)| Some((process, status.slept_in?)));
+                sides.extend(answers.filter(|(_, signature)| signature.number == call));
+                sides.sort();
+                sides.dedup_by_key(|side| side.0);
+            }
+            Cause::Stalled { present, .. } => {
+                present.extend(
+                    answers
+                        .iter()
+                        .filter(|(_, status)| status.entered > call)
+                        .map(|(process, _)| process),
+                );
+            }
+            _ => {}
+        }
+        record
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Follower {
+    attached: bool,
+    /// Whether it has repeated all that it knew, so that its departure could not be missed.
+    has_reported: bool,
+    silence: u32,
+}
+
+pub(super) struct Leader {
+    periods: Periods,
+    /// Ticks in office. Followers may come before this process has noticed that it is the leader.
+    office: Option<u32>,
+    ticks: u32,
+    followers: Vec<Follower>,
+    facts: Facts,
+    cases: VecDeque<Case>,
+    inquiries: VecDeque<Case>,
+    /// For each context, the latest call that a process was seen to sleep in, and how long ago.
+    sightings: HashMap<ContextId, (ProcessId, Signature, u32)>,
+}
+
+impl Leader {
+    pub fn new(world_size: usize, periods: Periods) -> Self {
+        Self {
+            periods,
+            office: None,
+            ticks: 0,
+            followers: vec![Follower::default(); world_size],
+            facts: Facts::new(world_size),
+            cases: VecDeque::new(),
+            inquiries: VecDeque::new(),
+            sightings: HashMap::with_capacity(1),
+        }
+    }
+
+    pub fn is_calm(&self) -> bool {
+        let is_well = |(process, follower): (usize, &Follower)| {
+            follower.attached && follower.silence <= 2 * self.periods.beat
+                || self.facts.is_gone(ProcessId(process))
+        };
+        let has_cases = self.cases.len() + self.inquiries.len() > 0;
+        !has_cases && (self.office.is_none() || self.followers.iter().enumerate().all(is_well))
+    }
+
+    pub fn take_office(&mut self, me: ProcessId, known: &Facts, said: &mut Said) {
+        self.office = Some(0);
+        self.followers[me.0].attached = true;
+        said.extend(self.facts.all().map(|fact| Output::Directive(me, Directive::Fact(fact))));
+        known.all().for_each(|fact| self.settle(fact, said));
+        // A process that the others have given up was just dismissed, but must still hear itself.
+        self.followers[me.0].attached = true;
+        if me.0 > 0 {
+            self.probe(said);
+        }
+    }
+
+    /// `known` is what this process's member knows, which is more while the leader is not in office.
+    pub fn attach(&mut self, process: ProcessId, known: &Facts, said: &mut Said) {
+        let loss = self.facts.loss(process).or(known.loss(process));
+        let facts = self.facts.all().chain(loss.map(|loss| Fact::Gone(process, loss)));
+        said.extend(
+            facts
+                .map(Directive::Fact)
+                .chain([Directive::Beat])
+                .map(|directive| Output::Directive(process, directive)),
+        );
+        match loss {
+            Some(_) => said.push_back(Output::Dismiss(process)),
+            None => self.followers[process.0] = Follower { attached: true, ..Follower::default() },
+        }
+    }
+
+    /// A process that was cut off from the real leader may have come here before the news of that did.
+    pub fn turn_out(&mut self, process: ProcessId, known: &Facts, said: &mut Said) {
+        if let Some(loss) = known.loss(process).filter(|_| self.followers[process.0].attached) {
+            self.settle(Fact::Gone(process, loss), said);
+        }
+    }
+
+    pub fn follower_closed(&mut self, process: ProcessId, said: &mut Said) {
+        let loss = if self.followers[process.0].has_reported { Loss::Died } else { Loss::Closed };
+        self.settle(Fact::Gone(process, loss), said);
+        self.decide_cases(said);
+    }
+
+    pub fn hear(&mut self, from: ProcessId, report: Report, said: &mut Said) {
+        if !self.followers[from.0].attached {
+            return;
+        }
+        self.followers[from.0].silence = 0;
+        match report {
+            Report::Beat => self.followers[from.0].has_reported = true,
+            Report::Inquire(stall) => self.open_inquiry(from, stall),
+            Report::Fact(fact) => self.settle(fact, said),
+            Report::Propose(record) => self.open_case(record),
+            Report::Status(context, status) => self.compare(from, context, status),
+        }
+        self.decide_cases(said);
+    }
+
+    pub fn tick(&mut self, said: &mut Said) {
+        self.ticks = self.ticks.wrapping_add(1);
+        if self.ticks.is_multiple_of(self.periods.beat) {
+            self.broadcast(&Directive::Beat, said);
+        }
+        self.sightings.retain(|_, (.., age)| {
+            *age += 1;
+            *age <= 30
+        });
+        let mut asked = Vec::new();
+        for case in self.cases.iter_mut().chain(&mut self.inquiries) {
+            case.age += 1;
+            asked.extend(
+                (case.age == ASK_AT && case.needs_answers()).then_some(case.record.context),
+            );
+        }
+        asked.into_iter().for_each(|context| self.broadcast(&Directive::Ask(context), said));
+        while self.inquiries.front().is_some_and(|inquiry| inquiry.age >= DECIDE_AT)
+            && let Some(mut inquiry) = self.inquiries.pop_front()
+        {
+            let (inquirers, roll) = (std::mem::take(&mut inquiry.inquirers), inquiry.decide());
+            said.extend(
+                inquirers
+                    .into_iter()
+                    .map(|to| Output::Directive(to, Directive::Roll(roll.clone()))),
+            );
+        }
+        if let Some(ticks) = &mut self.office {
+            *ticks = ticks.wrapping_add(1);
+            if *ticks % 10 == 1 {
+                self.probe(said);
+            }
+            self.count_silence(said);
+        }
+        self.decide_cases(said);
+    }
+
+    /// Processes that have exited will never come to this leader, and would otherwise only fall silent.
+    fn probe(&self, said: &mut Said) {
+        let absent = |&process: &ProcessId| {
+            !self.followers[process.0].attached && !self.facts.is_gone(process)
+        };
+        said.extend((0..self.followers.len()).map(ProcessId).filter(absent).map(Output::Probe));
+    }
+
+    fn count_silence(&mut self, said: &mut Said) {
+        for process in (0..self.followers.len()).map(ProcessId) {
+            let follower = &mut self.followers[process.0];
+            follower.silence = follower.silence.saturating_add(1);
+            if follower.silence > self.periods.patience {
+                self.settle(Fact::Gone(process, Loss::Silent), said);
+            }
+        }
+    }
+
+    /// Processes in different calls may never meet each other's frames, but their heartbeats meet here.
+    fn compare(&mut self, from: ProcessId, context: ContextId, status: Status) {
+        for case in self
+            .cases
+            .iter_mut()
+            .chain(&mut self.inquiries)
+            .filter(|case| case.record.context == context)
+        {
+            case.answers.insert(from, status);
+        }
+        let Some(theirs) = status.slept_in else { return };
+        match self.sightings.get(&context) {
+            Some(&(process, seen, _)) if seen.number == theirs.number && seen != theirs => {
+                let cause = Cause::Mismatch(vec![(process, seen), (from, theirs)]);
+                self.open_case(AbortRecord { context, from_call: seen.number, cause });
+            }
+            Some((_, seen, _)) if seen.number > theirs.number => {}
+            _ => drop(self.sightings.insert(context, (from, theirs, 0))),
+        }
+    }
+
+    fn open_case(&mut self, record: AbortRecord) {
+        if !self.facts.covers(&record) {
+            Case::find_or_open(&mut self.cases, record);
+        }
+    }
+
+    fn open_inquiry(&mut self, from: ProcessId, stall: AbortRecord) {
+        Case::find_or_open(&mut self.inquiries, stall).inquirers.push(from);
+    }
+
+    /// A new leader first waits for its followers. They may know an earlier cause, and one that came
+    /// after this process had failed and exited would blame that exit.
+    fn decide_cases(&mut self, said: &mut Said) {
+        let accounted = |leader: &Self| {
+            leader
+                .followers
+                .iter()
+                .enumerate()
+                .all(|(process, f)| f.has_reported || leader.facts.is_gone(ProcessId(process)))
+        };
+        while let Some(case) = self.cases.front()
+            && (case.age >= DECIDE_AT || !case.needs_answers() && accounted(self))
+            && let Some(case) = self.cases.pop_front()
+        {
+            self.settle(Fact::Failed(case.decide()), said);
+        }
+    }
+
+    fn settle(&mut self, fact: Fact, said: &mut Said) {
+        if self.facts.add(&fact) {
+            self.broadcast(&Directive::Fact(fact.clone()), said);
+            if let Fact::Gone(process, _) = fact {
+                self.followers[process.0].attached = false;
+                said.push_back(Output::Dismiss(process));
+            }
+        }
+    }
+
+    fn broadcast(&self, directive: &Directive, said: &mut Said) {
+        let attached =
+            (0..self.followers.len()).filter(|&process| self.followers[process].attached);
+        said.extend(
+            attached.map(|process| Output::Directive(ProcessId(process), directive.clone())),
+        );
+    }
+}

@@ -1,0 +1,113 @@
+//! All that the calls of one context share, on whichever thread they run.
+
+use super::{
+    device::{DeviceBinding, Gpu},
+    resources::Resources,
+    turns::Turns,
+};
+use crate::{
+    control::{Membership, Settlement},
+    cuda::Gate,
+    element::Wire,
+    error::{Error, ErrorKind, Result},
+    op::{Checker, Signature, Trouble},
+    topology::{Layout, Rank, Sizes, Topology},
+};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, Mutex, OnceLock},
+};
+
+pub(super) struct Communicator {
+    pub resources: Arc<Resources>,
+    pub membership: Membership,
+    pub topology: Topology,
+    pub checker: Checker,
+    pub turns: Turns,
+    /// The error that every further collective gives.
+    pub failure: OnceLock<Error>,
+    pub binding: DeviceBinding,
+    pub gate: Arc<Gate>,
+    /// Made by the first call on a device. The call in progress takes it out.
+    pub gpu: Mutex<Option<Gpu>>,
+    /// The calls whose algorithm has been logged, if the log wants to hear of that.
+    pub logged: Option<Mutex<BTreeSet<Signature>>>,
+}
+
+impl Communicator {
+    pub fn new(
+        resources: Arc<Resources>,
+        membership: Membership,
+        binding: DeviceBinding,
+        wire: Wire,
+    ) -> Self {
+        let job = &membership.job;
+        let me = membership.group.rank_of(job.me()).expect("a process opens only its own contexts");
+        let layout = Layout::by_key(membership.members().iter().map(|&p| job.peer(p).memory_key()));
+        let sizes = Sizes::of(&layout, job.links().fifo_bytes());
+        let is_debugging = job.log(|| tracing::enabled!(tracing::Level::DEBUG));
+        resources.messages().open(membership.id());
+        Self {
+            checker: Checker { me, ranks: layout.world_size(), wire },
+            topology: Topology { layout, sizes, me },
+            resources,
+            membership,
+            turns: Turns::default(),
+            failure: OnceLock::new(),
+            binding,
+            gate: Arc::default(),
+            gpu: Mutex::new(None),
+            logged: is_debugging.then(Mutex::default),
+        }
+    }
+
+    /// Settles the outcome of a collective, once those before it have ended. The first error between
+    /// ranks stands for all later calls.
+    #[inline]
+    pub fn conclude(&self, number: u64, outcome: Result<()>) -> Result<()> {
+        if let Some(failure) = self.failure.get() {
+            return Err(failure.clone());
+        }
+        match &outcome {
+            Err(error) if error.kind() != ErrorKind::InvalidInput => {
+                drop(self.failure.set(error.clone()))
+            }
+            _ => self.membership.finish(number),
+        }
+        outcome
+    }
+
+    #[inline]
+    pub fn end_turn(&self, number: u64) {
+        if self.turns.end(number) {
+            self.membership.job.links().wake();
+        }
+    }
+
+    /// Fails the context for every member, unless it has failed already.
+    pub fn abort(&self, reason: &str) {
+        if self.membership.job.check_origin().is_ok() {
+            let trouble = Trouble::Aborted(reason.into());
+            Settlement::of_other(&self.membership, "abort", trouble).wait(&self.membership);
+        }
+    }
+
+    /// For a thread that waits for a started call. The program's hook may abort the context.
+    pub fn consult_hook(&self) {
+        if let Err(reason) = self.membership.job.hook.consult() {
+            self.abort(&reason);
+        }
+    }
+
+    pub fn rank(&self, rank: usize) -> Option<Rank> {
+        (rank < self.topology.world_size()).then_some(Rank(rank))
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if self.membership.job.check_origin().is_ok() {
+            self.resources.messages().close(self.membership.id());
+        }
+    }
+}

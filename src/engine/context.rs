@@ -1,0 +1,311 @@
+//! The engine as a front end sees it: it runs an [`Op`], or starts one.
+#![allow(unsafe_code)]
+
+use super::{
+    collective::Turn,
+    communicator::Communicator,
+    completion::{Completion, Outcome},
+    device::DeviceBinding,
+    messages::Label,
+    poll::poll,
+    request::{Place, Request},
+    resources::Resources,
+    schedule::Submission,
+    started::{Ending, Started, release},
+    started_messages::StartedMessages,
+    worker::Worker,
+};
+use crate::{
+    control::{Job, Membership, Settlement},
+    cuda::{Gate, Region},
+    element::Wire,
+    error::{Error, Result},
+    net::Origin,
+    op::{Buffers, Class, Kind, Op},
+    topology::{ContextId, ProcessId, Rank},
+    transport::{Pace, Waiter},
+};
+use std::{
+    pin::pin,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+/// From this size on, a started message is worth waking the progress thread for.
+const URGENT_BYTES: usize = 1 << 20;
+
+/// A process has one for each job. It ends with the job's last context.
+pub(crate) struct Engine {
+    progress: Arc<Worker>,
+    /// A call to the driver can block, so none is made on the progress thread.
+    device_messages: OnceLock<Option<Worker>>,
+    messages: Arc<StartedMessages>,
+}
+
+impl Engine {
+    pub(crate) fn new(job: Arc<Job>) -> Result<Arc<Self>> {
+        let messages = Arc::new(StartedMessages::new(Arc::new(Resources::new(job.clone()))));
+        let progress = Worker::spawn("tierce-progress", job, Some(messages.clone()))
+            .map_err(|cause| Error::system("start the progress thread", cause))?;
+        Ok(Arc::new(Self {
+            progress: Arc::new(progress),
+            device_messages: OnceLock::new(),
+            messages,
+        }))
+    }
+
+    /// With no thread to be had, the progress thread does the work.
+    fn lazy_worker<'a>(&'a self, slot: &'a OnceLock<Option<Worker>>, name: &str) -> &'a Worker {
+        let job = &self.messages.resources.job;
+        slot.get_or_init(|| Worker::spawn(name, job.clone(), None).ok())
+            .as_ref()
+            .unwrap_or(&self.progress)
+    }
+}
+
+pub(crate) struct Context {
+    communicator: Arc<Communicator>,
+    /// For started collectives on a device. One context's must not block in the driver while
+    /// another's confirms its result, or a `cudaFree` would deadlock the two.
+    device_worker: OnceLock<Option<Worker>>,
+    engine: Arc<Engine>,
+}
+
+/// Ends a blocking call's turn, even if the call unwinds.
+struct TurnGuard<'a>(&'a Communicator, u64);
+
+impl Drop for TurnGuard<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.end_turn(self.1);
+    }
+}
+
+impl Context {
+    /// Waits for the other members, of which this process must be one.
+    pub(crate) fn join(
+        engine: Arc<Engine>,
+        id: ContextId,
+        members: Arc<[ProcessId]>,
+        timeout: Duration,
+        binding: DeviceBinding,
+        wire: Wire,
+    ) -> Result<Self> {
+        let resources = engine.messages.resources.clone();
+        let membership = Membership::open(resources.job.clone(), id, members, timeout)?;
+        let communicator = Arc::new(Communicator::new(resources, membership, binding, wire));
+        let context = Self { communicator, device_worker: OnceLock::new(), engine };
+        context.membership().job.log(|| {
+            let topology = &context.communicator.topology;
+            let sizes = &topology.sizes;
+            tracing::debug!(
+                "{} of {} takes chunks of {} bytes and a pipeline depth of {}, for {} sets of ranks that share memory, the largest of {}",
+                topology.me,
+                topology.world_size(),
+                sizes.chunk,
+                sizes.depth,
+                topology.layout.node_count(),
+                topology.layout.largest_node()
+            );
+        });
+        context.run(Op { kind: &Kind::Join, buffers: Buffers::default(), timeout: None })?;
+        Ok(context)
+    }
+
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
+        &self.engine
+    }
+
+    #[inline]
+    pub(crate) fn membership(&self) -> &Membership {
+        &self.communicator.membership
+    }
+
+    #[inline]
+    pub(crate) fn rank(&self) -> Rank {
+        self.communicator.topology.me
+    }
+
+    /// How many sets of ranks share memory.
+    pub(crate) fn memory_domains(&self) -> usize {
+        self.communicator.topology.layout.node_count()
+    }
+
+    pub(crate) fn wire(&self) -> Wire {
+        self.communicator.checker.wire
+    }
+
+    pub(crate) fn binding(&self) -> &DeviceBinding {
+        &self.communicator.binding
+    }
+
+    pub(crate) fn gate(&self) -> &Gate {
+        &self.communicator.gate
+    }
+
+    /// Makes a call on this thread. A collective first waits for those that were issued before it.
+    #[inline]
+    pub(crate) fn run(&self, op: Op) -> Outcome {
+        self.membership().job.check_origin()?;
+        self.report(if op.kind.is_message() {
+            self.run_message(op)
+        } else {
+            self.run_collective(op)
+        })
+    }
+
+    fn run_message(&self, op: Op) -> Outcome {
+        let pace = Pace::default();
+        self.block_on(&pace, self.communicator.message(op, &pace))
+    }
+
+    fn run_collective(&self, op: Op) -> Outcome {
+        let communicator = &*self.communicator;
+        let number = communicator.turns.issue();
+        if !communicator.turns.has_come(number) {
+            communicator
+                .turns
+                .wait(|| communicator.turns.has_come(number), || communicator.consult_hook());
+        }
+        let _guard = TurnGuard(communicator, number);
+        let pace = Pace::default();
+        let turn = Turn { number, is_started: false, pace: &pace };
+        let outcome = self.block_on(&pace, communicator.collective(op, turn));
+        communicator.conclude(number, outcome).map(|()| None)
+    }
+
+    #[inline(always)]
+    fn block_on<T>(&self, pace: &Pace, future: impl Future<Output = T>) -> T {
+        let mut future = pin!(future);
+        Waiter::new(self.membership().job.links(), pace).block_on(|| poll(future.as_mut()))
+    }
+
+    /// Gives a call its place in the order, and returns at once.
+    pub(crate) fn start(&self, Started { mut op, guard }: Started) -> Request {
+        let completion = Arc::new(Completion::default());
+        let mut request = Request {
+            completion: completion.clone(),
+            communicator: Arc::downgrade(&self.communicator),
+            origin: Origin::here(),
+            place: Place::Other,
+        };
+        let Op { kind, buffers, .. } = op.op();
+        let class = kind.class();
+        let is_on_device = buffers.is_on_device();
+        let is_large = buffers.each().any(|buffer| buffer.bytes >= URGENT_BYTES);
+        let summary = self.membership().job.check_origin().and_then(|()| {
+            kind.is_message().then(|| self.communicator.check_message(kind, &buffers)).transpose()
+        });
+        if summary.is_ok() && is_on_device {
+            buffers.regions().for_each(Region::mark);
+        }
+        drop(buffers);
+        let summary = match summary {
+            Ok(summary) => summary,
+            Err(error) => {
+                release(op);
+                completion.complete(Err(error));
+                return request;
+            }
+        };
+
+        let Self { communicator, engine, .. } = self;
+        communicator.turns.open(class);
+        let mut ending =
+            Ending { communicator: communicator.clone(), completion, guard, class, number: None };
+        let pace = Pace::default();
+        match summary {
+            None => {
+                let worker = match is_on_device {
+                    true => engine.lazy_worker(&self.device_worker, "tierce-device"),
+                    false => &engine.progress,
+                };
+                worker.submit(|| {
+                    let number = communicator.turns.issue_started();
+                    ending.number = Some(number);
+                    request.place = Place::Collective(number);
+                    Submission { op, ending, message: None }
+                });
+            }
+            Some(summary) if is_on_device => {
+                // SAFETY: the worker keeps the op until it has removed the transfer.
+                let id = unsafe { communicator.post(&summary, &mut op.op().buffers, false, &pace) };
+                let worker = engine.lazy_worker(&engine.device_messages, "tierce-bounce");
+                worker.submit(|| Submission { op, ending, message: Some((id, summary)) });
+            }
+            Some(summary) => {
+                let messages = Arc::downgrade(&engine.messages);
+                request.place = Place::HostMessage(messages, Arc::downgrade(&engine.progress));
+                engine.messages.start(op, summary, ending, &pace);
+                if is_large { engine.progress.hurry() } else { engine.progress.note_message() }
+            }
+        }
+        Waiter::new(self.membership().job.links(), &pace).publish();
+        request
+    }
+
+    /// Waits up to `limit` for a message that no receive has taken.
+    pub(crate) fn probe(
+        &self,
+        from: Option<usize>,
+        tag: Option<u64>,
+        limit: Duration,
+    ) -> Result<Option<(Rank, Label)>> {
+        let pace = Pace::default();
+        let found = self.block_on(&pace, self.communicator.probe(from, tag, limit, &pace));
+        self.report(found)
+    }
+
+    /// For an outcome on its way to the program. Its error lets go of any stream that waits.
+    #[inline]
+    pub(crate) fn report<T>(&self, outcome: Result<T>) -> Result<T> {
+        if let Err(error) = &outcome
+            && self.membership().job.check_origin().is_ok()
+        {
+            self.gate().acknowledge(error);
+        }
+        outcome
+    }
+
+    pub(crate) fn abort(&self, reason: &str) {
+        self.communicator.abort(reason);
+    }
+
+    /// Waits until every started collective has queued its last stage. Fails if one has failed.
+    pub(crate) fn wait_until_launched(&self) -> Result<()> {
+        let communicator = &self.communicator;
+        self.membership().job.check_origin()?;
+        communicator.turns.wait_until_launched(|| communicator.consult_hook());
+        communicator.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Waits for something that comes about when started calls of this context end. In a panic, it
+    /// first aborts them.
+    pub(crate) fn wait_for_started(&self, is_done: impl Fn() -> bool) {
+        let communicator = &self.communicator;
+        if self.membership().job.check_origin().is_err() {
+            return;
+        }
+        if std::thread::panicking() {
+            Settlement::of_panic(self.membership()).wait(self.membership());
+        }
+        if !is_done() {
+            self.engine.progress.hurry();
+            communicator.turns.wait(is_done, || communicator.consult_hook());
+        }
+    }
+
+    /// Whether a started call of one of these classes has yet to end.
+    pub(crate) fn has_open(&self, classes: &[Class]) -> bool {
+        self.communicator.turns.has_open(classes)
+    }
+
+    /// Waits for the calls that were started. It must come before the context is dropped.
+    pub(crate) fn close(&self) {
+        self.wait_for_started(|| !self.has_open(&Class::ALL));
+        if self.membership().job.check_origin().is_ok() {
+            // An old NCCL must be aborted while the thread that launched on it is alive.
+            self.gate().shut_down();
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Any task, through pinned memory a round at a time: to the algorithms, this rank is on the host.
+
+use super::gpu::Gpu;
+use crate::{
+    cuda::{Span, Stretch},
+    engine::call::Call,
+    op::{Fault, Round, Shape, Task, View},
+    topology::{ROUND_BYTES, Rank},
+    transport::Votes,
+};
+
+fn stretches(view: View, ranks: impl Iterator<Item = Rank>) -> impl Iterator<Item = Stretch> {
+    ranks.map(move |rank| (view.range(rank), view.within(ROUND_BYTES).range(rank).start))
+}
+
+impl Gpu {
+    #[expect(clippy::await_holding_refcell_ref, reason = "a GPU has one call at a time")]
+    pub(super) async fn staged(
+        &self,
+        call: &mut Call<'_, impl Votes>,
+        task: &Task<'_>,
+        input: Span<'_>,
+        output: Span<'_>,
+    ) -> Result<(), Fault> {
+        let algorithm = call.agree(task).await?;
+        let mut host_input = self.host_input.borrow_mut();
+        let mut host_output = self.host_output.borrow_mut();
+        let input_end = task.input.total().min(ROUND_BYTES);
+        let output_end = task.output.total().min(ROUND_BYTES);
+        let is_in_place =
+            !task.has_input() && !matches!(task.shape, Shape::Broadcast(_) | Shape::Exchange);
+        let own_share = is_in_place.then_some(call.topology.me);
+        for round in task.rounds(call.topology) {
+            let mut source = host_input.begin();
+            let mut target = host_output.begin();
+            source.download(
+                &self.comm,
+                input,
+                stretches(round.input, task.input.holders()),
+                input_end,
+            )?;
+            target.download(
+                &self.comm,
+                output,
+                stretches(round.output, own_share.into_iter()),
+                output_end,
+            )?;
+            let has_landed = || Ok(target.has_landed(output_end)? && source.has_landed(input_end)?);
+            self.wait_for(call.channel, has_landed).await?;
+
+            let packed = Round {
+                input: round.input.within(ROUND_BYTES),
+                output: round.output.within(ROUND_BYTES),
+                ..round
+            };
+            call.round(task, algorithm, packed, source.lend().1, target.lend().1).await?;
+            target.upload(
+                &self.comm,
+                output,
+                stretches(round.output, task.output.holders()),
+                output_end,
+            )?;
+        }
+        Ok(())
+    }
+}

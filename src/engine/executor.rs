@@ -1,0 +1,184 @@
+//! Runs a planner's steps in key order, as their frames allow.
+
+use super::{
+    performer::{Memory, Performer},
+    workspace::{Progress, Step, StepMemory, room},
+};
+use crate::{
+    algorithms::{Action, Pipeline, Planner},
+    element::Reduce,
+    op::Attempt,
+    transport::Channel,
+};
+use std::task::Poll;
+
+/// A poll takes at most this many steps from each queue. Its caller then wakes other processes, and
+/// sees an abort even while data flow.
+const STEPS_PER_POLL: usize = 8;
+
+/// Each is served in key order, and none holds up another.
+#[derive(Clone, Copy)]
+enum Queue {
+    NearSends,
+    FarSends,
+    Local,
+    FarReceives,
+    NearReceives,
+}
+
+/// The queues of each stage in the timeline.
+const STAGES: [&[Queue]; 3] =
+    [&[Queue::NearSends, Queue::NearReceives], &[Queue::FarSends], &[Queue::FarReceives]];
+
+/// Does the steps of a single chunk one after another, from the first that is not `done`. It plans
+/// them again at each poll, which for a few steps is quicker than storing them.
+#[inline(always)]
+pub(super) fn poll_in_sequence<C: Channel, R: Reduce>(
+    performer: &Performer<C, R>,
+    planner: &impl Planner,
+    memory: &mut Memory,
+    steps: &mut StepMemory,
+    done: &mut usize,
+) -> Attempt {
+    let mut index = 0;
+    let mut attempt = Poll::Ready(Ok(()));
+    planner.plan(
+        0,
+        #[inline(always)]
+        |_, action| {
+            if index == *done {
+                attempt = performer.perform(action, memory, &mut steps.buffers);
+                *done += usize::from(matches!(attempt, Poll::Ready(Ok(()))));
+            }
+            index += 1;
+        },
+    );
+    attempt
+}
+
+pub(super) struct Executor<'a, C, R, P> {
+    performer: Performer<'a, C, R>,
+    planner: &'a P,
+    pipeline: Pipeline,
+    steps: &'a mut StepMemory,
+    /// The chunks before this one have all their steps done.
+    pub finished: usize,
+    /// The names of the stages in the timeline, and whether each has steps and has not yet ended.
+    stages: [(&'static str, bool); 3],
+}
+
+impl<'a, C: Channel, R: Reduce, P: Planner> Executor<'a, C, R, P> {
+    pub fn new(
+        performer: Performer<'a, C, R>,
+        planner: &'a P,
+        steps: &'a mut StepMemory,
+        stages: [&'static str; 3],
+    ) -> Self {
+        // A failed call may have left anything here.
+        steps.queues.iter_mut().for_each(|queue| queue.clear());
+        steps.progress.clear();
+        steps.buffers.is_encoded = false;
+        room(&mut steps.buffers.scratch, planner.scratch_bytes());
+        // How full the queues get depends on timing, so they get all their room now.
+        let pipeline = planner.pipeline();
+        steps.queues.iter_mut().for_each(|queue| queue.reserve(2 * pipeline.window));
+        steps.progress.reserve(pipeline.window);
+        performer.channel.begin_round();
+        let stages = stages.map(|name| (name, false));
+        Self { performer, planner, pipeline, steps, finished: 0, stages }
+    }
+
+    pub fn poll(&mut self, mut memory: Memory) -> Attempt {
+        let mut is_stalled = [false; 5];
+        for _ in 0..STEPS_PER_POLL {
+            self.plan_ahead();
+            let mut has_stepped = false;
+            for (queue, is_stalled) in is_stalled.iter_mut().enumerate() {
+                let Some(step) = self.next_step(queue, &memory).filter(|_| !*is_stalled) else {
+                    continue;
+                };
+                let attempt =
+                    self.performer.perform(step.action, &mut memory, &mut self.steps.buffers)?;
+                *is_stalled = attempt.is_pending();
+                if attempt.is_ready() {
+                    self.steps.queues[queue].pop();
+                    self.steps.progress[step.key.chunk - self.finished].done += 1;
+                    has_stepped = true;
+                }
+            }
+            if !has_stepped {
+                break;
+            }
+        }
+        self.plan_ahead();
+        self.end_stages();
+        if self.finished == self.pipeline.chunks { Poll::Ready(Ok(())) } else { Poll::Pending }
+    }
+
+    fn planned(&self) -> usize {
+        self.finished + self.steps.progress.len()
+    }
+
+    /// Moves the window past the chunks that are finished, and plans those that come into it.
+    fn plan_ahead(&mut self) {
+        loop {
+            while self.steps.progress.front().is_some_and(|chunk| chunk.done == chunk.steps) {
+                self.steps.progress.pop_front();
+                self.finished += 1;
+            }
+            if self.planned() == self.pipeline.chunks.min(self.finished + self.pipeline.window) {
+                return;
+            }
+            self.plan_next();
+        }
+    }
+
+    fn plan_next(&mut self) {
+        let chunk = self.planned();
+        let topology = self.performer.topology;
+        let mut index = 0;
+        self.planner.plan(chunk, |number, action| {
+            let (queue, stage) = match action {
+                Action::Send { to, .. } if !topology.is_near(to) => (Queue::FarSends, Some(1)),
+                Action::Send { .. } | Action::Multicast { .. } => (Queue::NearSends, Some(0)),
+                Action::Receive { from, .. } if topology.is_near(from) => {
+                    (Queue::NearReceives, Some(0))
+                }
+                Action::Fold { .. } => (Queue::NearReceives, Some(0)),
+                Action::Receive { .. } | Action::Merge { .. } => (Queue::FarReceives, Some(2)),
+                Action::Copy { .. } | Action::Clear(_) | Action::Quantize(_) => {
+                    (Queue::Local, None)
+                }
+            };
+            let key = self.pipeline.key(chunk, number);
+            self.steps.queues[queue as usize].push(Step { key, index, action });
+            index += 1;
+            if let Some(stage) = stage {
+                self.stages[stage].1 = true;
+            }
+        });
+        self.steps.progress.push_back(Progress { done: 0, steps: index });
+    }
+
+    /// The first step of a queue, if it may be tried. No key of a chunk has a tick below the chunk's
+    /// number, so the step is surely the first once the chunks up to its tick have been planned.
+    fn next_step(&self, queue: usize, memory: &Memory) -> Option<Step> {
+        let step = self.steps.queues[queue].peek()?;
+        let is_first = step.key.tick < self.planned() || self.planned() == self.pipeline.chunks;
+        let is_due = self.steps.progress[step.key.chunk - self.finished].done == step.index;
+        (is_first && is_due && step.key.chunk < memory.ready_chunks).then_some(*step)
+    }
+
+    fn end_stages(&mut self) {
+        if self.planned() < self.pipeline.chunks {
+            return;
+        }
+        for ((name, is_open), queues) in self.stages.iter_mut().zip(STAGES) {
+            if *is_open && queues.iter().all(|&queue| self.steps.queues[queue as usize].is_empty())
+            {
+                *is_open = false;
+                self.performer.channel.end_stage(name);
+            }
+        }
+    }
+}

@@ -1,0 +1,293 @@
+//! The course of one message or probe, from its checks to its counters.
+#![allow(unsafe_code)]
+
+use super::{
+    communicator::Communicator,
+    completion::Outcome,
+    device::carry,
+    messages::{Failure, Label, Posted, Receive, Send, Transfer, TransferId},
+    poll::{poll, retry},
+    supervision::{Limit, Supervisor},
+};
+use crate::{
+    control::{Awaited, Settlement},
+    cuda::CAPTURING,
+    error::{Error, Result},
+    op::{Buffers, Fault, Input, Kind, Op, Output, Trouble},
+    topology::Rank,
+    transport::Pace,
+};
+use smallvec::SmallVec;
+use std::{
+    future::poll_fn,
+    pin::pin,
+    task::Poll,
+    time::{Duration, Instant},
+};
+
+/// What the counters and the timeline hear of a message once it has ended.
+#[derive(Clone, Copy)]
+pub(super) struct Summary {
+    pub title: &'static str,
+    sent: Option<(Rank, Label)>,
+    /// The rank is missing for a receive from any.
+    received: Option<(Option<Rank>, Label)>,
+    start: Option<Instant>,
+}
+
+impl Communicator {
+    /// Checks a message's arguments. A send and a receive together are both valid, or neither is made.
+    #[inline]
+    pub fn check_message(&self, kind: &Kind, buffers: &Buffers) -> Result<Summary> {
+        let (title, send, receive) = match *kind {
+            Kind::Send { to, tag } => ("send", Some((to, tag)), None),
+            Kind::Recv { from, tag } => ("recv", None, Some((from, tag))),
+            Kind::SendRecv { to, from } => ("send_recv", Some((to, 0)), Some((Some(from), 0))),
+            _ => unreachable!("a collective is no message"),
+        };
+        self.membership.check_usable(title)?;
+        // A failure of the driver is left for the message to meet, so that its peer hears of it too.
+        if buffers.is_on_device()
+            && buffers.regions().any(|r| r.stream.is_capturing().unwrap_or(false))
+        {
+            return Err(Error::invalid(format!("{title} has {CAPTURING}")));
+        }
+        let mut summary =
+            Summary { title, sent: None, received: None, start: self.membership.span_start() };
+        if let (Some((to, tag)), Some(input)) = (send, &buffers.input) {
+            summary.sent = Some((self.peer(title, to)?, Label::new(tag, input)));
+        }
+        if let (Some((from, tag)), Some(output)) = (receive, &buffers.output) {
+            let from = from.map(|from| self.peer(title, from)).transpose()?;
+            summary.received = Some((from, Label::new(tag, output)));
+        }
+        Ok(summary)
+    }
+
+    #[inline]
+    fn peer(&self, title: &str, peer: usize) -> Result<Rank> {
+        self.rank(peer).ok_or_else(|| {
+            let last = self.topology.world_size() - 1;
+            Error::invalid(format!("{title} has peer {peer}: expected a rank from 0 to {last}"))
+        })
+    }
+
+    /// Gives a message its place in the order, and moves what can be moved at once. It takes the
+    /// buffers that lie on the host. Those on a device stay, for `Posted` to be lent their bytes.
+    ///
+    /// # Safety
+    /// The buffers must stay borrowed until the transfer has been removed from the table.
+    #[inline]
+    pub unsafe fn post(
+        &self,
+        summary: &Summary,
+        buffers: &mut Buffers,
+        is_reported: bool,
+        pace: &Pace,
+    ) -> TransferId {
+        let members = self.membership.members();
+        let input = buffers.input.take_if(|input| input.device.is_none());
+        let output = buffers.output.take_if(|output| output.device.is_none());
+        // SAFETY: the caller's promise.
+        let (input, output): (Option<Input<'static>>, Option<Output<'static>>) =
+            unsafe { std::mem::transmute((input, output)) };
+        let send =
+            |(to, label): (Rank, _)| Send::new(members[to.0], label, input.map(|input| input.host));
+        let receive = |(from, label): (Option<Rank>, _)| {
+            Receive::new(from.map(|from| members[from.0]), label, output.map(|output| output.host))
+        };
+        let send = summary.sent.map(send);
+        let receive = summary.received.map(receive);
+        let mut table = self.resources.messages();
+        let id = table.insert(Transfer::new(self.membership.id(), send, receive, is_reported));
+        table.progress(pace);
+        id
+    }
+
+    /// Runs a message on this thread.
+    #[inline(always)]
+    pub async fn message(&self, op: Op<'_, '_>, pace: &Pace) -> Outcome {
+        let Op { kind, mut buffers, timeout } = op;
+        let summary = self.check_message(kind, &buffers)?;
+        // SAFETY: `Posted` removes the transfer when it is dropped, which is before the op's borrow ends.
+        let id = unsafe { self.post(&summary, &mut buffers, false, pace) };
+        let posted = Posted::new(self.resources.table(), id);
+        self.finish_message(posted, &summary, &buffers, || Limit { timeout, since: None }, pace)
+            .await
+    }
+
+    /// Polls a message that has been posted, and carries the bytes of the `buffers` on a device.
+    #[inline(always)]
+    pub async fn finish_message(
+        &self,
+        posted: Posted<'_>,
+        summary: &Summary,
+        buffers: &Buffers<'_>,
+        limit: impl Fn() -> Limit,
+        pace: &Pace,
+    ) -> Outcome {
+        let mut carrier = buffers
+            .is_on_device()
+            .then(|| Box::pin(carry(&posted, buffers, &self.resources.bounce_buffers, pace)));
+        let mut supervisor = Supervisor::default();
+        let supervised = retry(|| {
+            if let Some(future) = &mut carrier
+                && poll(future.as_mut())?.is_ready()
+            {
+                carrier = None;
+            }
+            let mut table = self.resources.messages();
+            if !table.transfer(posted.id).is_done() {
+                table.progress(pace);
+            }
+            let transfer = table.transfer(posted.id);
+            if transfer.is_done() && carrier.is_none() {
+                return Poll::Ready(Ok(posted.remove_from(&mut table)));
+            }
+            let is_troubled = transfer.failure.is_some() || self.membership.is_aborted();
+            let has_moved = std::mem::take(&mut transfer.has_moved);
+            drop(table);
+            if supervisor.is_due(has_moved, pace) || is_troubled {
+                self.look_into(posted.id, &mut supervisor, limit(), pace)?;
+            }
+            Poll::Pending
+        });
+        match pin!(supervised).await {
+            Ok(transfer) => Ok(self.record(summary, &transfer)),
+            Err(fault) => {
+                let settlement = self.settle_message(summary, posted.id, *fault);
+                Err(poll_fn(|_| settlement.poll(&self.membership)).await)
+            }
+        }
+    }
+
+    /// Fails if the transfer has failed, or waits in vain.
+    #[cold]
+    pub fn look_into(
+        &self,
+        id: TransferId,
+        supervisor: &mut Supervisor,
+        limit: Limit,
+        pace: &Pace,
+    ) -> Result<(), Fault> {
+        let awaited = {
+            let mut table = self.resources.messages();
+            let transfer = table.transfer(id);
+            if let Some(failure) = &transfer.failure {
+                return Err(self.trouble(failure).into());
+            }
+            self.awaited(transfer)
+        };
+        let frames_read = |process| self.resources.messages().frames_read(process);
+        supervisor.look_into_message(&self.membership, &awaited, frames_read, limit, pace)
+    }
+
+    fn awaited(&self, transfer: &Transfer) -> SmallVec<[Awaited; 2]> {
+        let awaited = transfer.awaited().map(|(title, peer)| {
+            let peer = peer.and_then(|peer| self.membership.group.rank_of(peer));
+            Awaited { title, peer }
+        });
+        awaited.collect()
+    }
+
+    fn trouble(&self, failure: &Failure) -> Trouble {
+        let rank = |process| self.membership.group.rank_of(process).unwrap_or(self.topology.me);
+        match failure {
+            Failure::Link(peer, error) => error.clone().trouble(rank(*peer)),
+            Failure::Mismatch { from, sent, expected } => {
+                let me = self.topology.me;
+                let sides =
+                    format!("sent {sent} with tag {} to {me}, which expects {expected}", sent.tag);
+                Trouble::Disagreement(rank(*from), sides)
+            }
+        }
+    }
+
+    /// The error names the half of the call that was still waiting.
+    #[cold]
+    pub fn settle_message(
+        &self,
+        summary: &Summary,
+        id: TransferId,
+        trouble: Trouble,
+    ) -> Settlement {
+        let title = self.resources.messages().transfer(id).awaited().next().map(|half| half.0);
+        Settlement::of_other(&self.membership, title.unwrap_or(summary.title), trouble)
+    }
+
+    /// Counts a message that has succeeded, and returns its sender if it was a receive.
+    #[inline]
+    pub fn record(&self, summary: &Summary, transfer: &Transfer) -> Option<usize> {
+        let meters = &self.membership.group.meters;
+        let span = |title, peer: Rank, Label { tag, bytes, .. }| {
+            if let Some(start) = summary.start {
+                self.membership.span(
+                    "messages",
+                    title,
+                    &format!("{bytes} bytes, tag {tag}, {peer}"),
+                    start,
+                );
+            }
+        };
+        if let Some((to, label)) = summary.sent {
+            meters[to.0].sent.add_from_any_thread(label.bytes);
+            span("send", to, label);
+        }
+        let (from, label) = summary.received?;
+        let from = from.or_else(|| self.membership.group.rank_of(transfer.sender()?))?;
+        meters[from.0].received.add_from_any_thread(label.bytes);
+        span("recv", from, label);
+        Some(from.0)
+    }
+
+    /// Waits up to `limit` for a message that no receive has taken.
+    pub async fn probe(
+        &self,
+        from: Option<usize>,
+        tag: Option<u64>,
+        limit: Duration,
+        pace: &Pace,
+    ) -> Result<Option<(Rank, Label)>> {
+        let membership = &self.membership;
+        membership.check_usable("probe")?;
+        let peer = from.map(|from| self.peer("probe", from)).transpose()?;
+        let process = peer.map(|peer| membership.members()[peer.0]);
+        let start = Instant::now();
+        let mut supervisor = Supervisor::default();
+        let found = retry(|| {
+            let found = self.resources.messages().probe(membership.id(), process, tag, pace);
+            let found = found.map_err(|failure| self.trouble(&failure))?;
+            let found =
+                found.and_then(|(from, label)| Some((membership.group.rank_of(from)?, label)));
+            let left = limit.checked_sub(start.elapsed()).filter(|_| found.is_none());
+            if found.is_none() && (supervisor.is_due(false, pace) || left.is_none()) {
+                let awaited = [Awaited { title: "probe", peer }];
+                let frames_read = |process| self.resources.messages().frames_read(process);
+                // However short the limit, the caller must hear of a sender that has left.
+                if left.is_none() {
+                    supervisor.be_thorough();
+                }
+                supervisor.look_into_message(
+                    membership,
+                    &awaited,
+                    frames_read,
+                    Limit::NONE,
+                    pace,
+                )?;
+            }
+            match left {
+                Some(left) => pace.retry_within(left),
+                None if found.is_none() && supervisor.suspects_a_loss() => {}
+                None => return Poll::Ready(Ok(found)),
+            }
+            Poll::Pending
+        });
+        match found.await {
+            Ok(found) => Ok(found),
+            Err(fault) => {
+                let settlement = Settlement::of_other(membership, "probe", *fault);
+                Err(poll_fn(|_| settlement.poll(membership)).await)
+            }
+        }
+    }
+}

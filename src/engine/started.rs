@@ -1,0 +1,69 @@
+//! A call that runs while its program goes on.
+
+use super::{
+    communicator::Communicator,
+    completion::{Completion, Outcome},
+};
+use crate::op::{Class, Op};
+use std::{
+    any::Any,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+};
+
+/// An [`Op`] with all that it borrows.
+pub(crate) trait OwnedOp: Send {
+    /// Each time, it must be the same call on the same memory.
+    fn op(&mut self) -> Op<'_, '_>;
+}
+
+pub(crate) struct Started {
+    pub op: Box<dyn OwnedOp>,
+    /// It is dropped after the call has ended and has let go of its buffers.
+    pub guard: Option<Box<dyn Any + Send>>,
+}
+
+/// Whom to tell of a started call's end.
+pub(super) struct Ending {
+    pub communicator: Arc<Communicator>,
+    pub completion: Arc<Completion>,
+    pub guard: Option<Box<dyn Any + Send>>,
+    pub class: Class,
+    /// For a collective.
+    pub number: Option<u64>,
+}
+
+/// Runs the program's own code, such as a waker or the drop of a buffer's owner. The panic hook has
+/// told of any panic there, which must not take the other calls of the process with it.
+pub(super) fn shielded(work: impl FnOnce()) {
+    let _ = catch_unwind(AssertUnwindSafe(work));
+}
+
+/// Drops a call that has run, or will not.
+pub(super) fn release(mut op: Box<dyn OwnedOp>) {
+    // A mark on a stream is for one call only, even if that call never looked at it.
+    op.op().buffers.regions().for_each(|region| drop(region.take_mark()));
+    shielded(|| drop(op));
+}
+
+impl Ending {
+    /// The call must have been released.
+    pub fn end(self, outcome: Outcome) {
+        let Self { communicator, completion, guard, class, number } = self;
+        let outcome = match number {
+            Some(number) => communicator.conclude(number, outcome.map(drop)).map(|()| None),
+            None => outcome,
+        };
+        let waker = completion.complete(outcome);
+        if let Some(number) = number {
+            communicator.end_turn(number);
+        }
+        drop(guard);
+        communicator.turns.close(class);
+        // A waker may drop the context, which waits for all of the above.
+        drop(communicator);
+        if let Some(waker) = waker {
+            shielded(|| waker.wake());
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! Stream sockets on tokio, TCP and Unix alike, and the messages that travel on them.
+
+use super::Descriptor;
+use rustix::{
+    io::Errno,
+    net::{
+        RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+        SendAncillaryMessage, SendFlags,
+    },
+};
+use serde::{Serialize, de::DeserializeOwned};
+use socket2::{Domain, SockAddr, Type};
+use std::{
+    io::{self, IoSlice, IoSliceMut, Read},
+    mem::MaybeUninit,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    os::fd::{BorrowedFd, OwnedFd},
+};
+use tokio::io::{Interest, unix::AsyncFd};
+
+/// Holds the address table or the endpoint list of the largest job.
+const MAX_MESSAGE_BYTES: usize = 8 << 20;
+const BACKLOG: i32 = 4096;
+
+pub(crate) struct Socket(AsyncFd<Descriptor>);
+
+/// A name in the abstract namespace, which goes away with its socket.
+pub(crate) fn unix_address(name: u64) -> io::Result<SockAddr> {
+    SockAddr::unix(format!("\0tierce.{name:016x}"))
+}
+
+fn canonical(address: SockAddr) -> Option<SocketAddr> {
+    address.as_socket().map(|address| SocketAddr::new(address.ip().to_canonical(), address.port()))
+}
+
+fn open(address: &SockAddr) -> io::Result<Descriptor> {
+    let socket = Descriptor::new(|| {
+        socket2::Socket::new(address.domain(), Type::STREAM.nonblocking(), None)
+    })?;
+    if !address.is_unix() {
+        // Accepted sockets inherit both. The second lets a rank listen on a port that an earlier
+        // job has just left, or that the kernel lent to one of this job's connections.
+        socket.set_tcp_nodelay(true)?;
+        socket.set_reuse_address(true)?;
+    }
+    Ok(socket)
+}
+
+impl Socket {
+    #[allow(unsafe_code)]
+    fn register(socket: Descriptor) -> io::Result<Self> {
+        // SAFETY: a `Descriptor` owns one open descriptor for as long as it lives.
+        Ok(Self(unsafe { AsyncFd::register(socket) }?))
+    }
+
+    pub fn listen(address: &SockAddr) -> io::Result<Self> {
+        let socket = open(address)?;
+        if address.domain() == Domain::IPV6 {
+            socket.set_only_v6(false)?;
+        }
+        socket.bind(address)?;
+        socket.listen(BACKLOG)?;
+        Self::register(socket)
+    }
+
+    /// On every address, IPv6 ones too if the machine has them.
+    pub fn listen_anywhere(port: u16) -> io::Result<Self> {
+        match Self::listen(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)).into()) {
+            Err(cause) if cause.kind() != io::ErrorKind::AddrInUse => {
+                Self::listen(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)).into())
+            }
+            result => result,
+        }
+    }
+
+    pub async fn accept(&self) -> io::Result<Self> {
+        let accept = |listener: &Descriptor| Descriptor::new(|| Ok(listener.accept()?.0));
+        let socket = self.0.async_io(Interest::READABLE, accept).await?;
+        socket.set_nonblocking(true)?;
+        Self::register(socket)
+    }
+
+    pub async fn connect(address: &SockAddr) -> io::Result<Self> {
+        let socket = open(address)?;
+        match socket.connect(address) {
+            Err(cause) if Errno::from_io_error(&cause) != Some(Errno::INPROGRESS) => {
+                return Err(cause);
+            }
+            _ => {}
+        }
+        let socket = Self::register(socket)?;
+        socket.0.writable().await?.retain_ready();
+        if let Some(cause) = socket.0.get_ref().take_error()? {
+            return Err(cause);
+        }
+        // With nobody listening, the kernel may pick that very port to call from.
+        if socket.local_address().is_some_and(|local| Some(local) == socket.peer_address()) {
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        Ok(socket)
+    }
+
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        canonical(self.0.get_ref().local_addr().ok()?)
+    }
+
+    pub fn peer_address(&self) -> Option<SocketAddr> {
+        canonical(self.0.get_ref().peer_addr().ok()?)
+    }
+
+    /// Abstract sockets have no permissions, so the peer's user must be checked.
+    pub fn is_another_users(&self) -> bool {
+        let peer = rustix::net::sockopt::socket_peercred(self.0.get_ref());
+        self.local_address().is_none()
+            && !peer.is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+    }
+
+    /// Whether a peer that should be waiting in silence has hung up.
+    pub fn is_closed(&self) -> bool {
+        let peeked = self.0.get_ref().peek(&mut [MaybeUninit::uninit()]);
+        !peeked.is_err_and(|cause| cause.kind() == io::ErrorKind::WouldBlock)
+    }
+
+    pub fn into_descriptor(self) -> Descriptor {
+        self.0.into_inner()
+    }
+
+    pub async fn read_exact(&self, mut bytes: &mut [u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            match self.0.async_io(Interest::READABLE, |socket| (&**socket).read(bytes)).await? {
+                0 => {
+                    return Err(io::Error::new(
+                        io::ErrorKind::UnexpectedEof,
+                        "the connection closed",
+                    ));
+                }
+                read => bytes = &mut bytes[read..],
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes what the socket has room for.
+    pub fn write_now(&self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(rustix::net::send(self.0.get_ref(), bytes, SendFlags::NOSIGNAL)?)
+    }
+
+    pub async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let written = match self.write_now(bytes) {
+                Ok(written) => written,
+                Err(_) => self.0.async_io(Interest::WRITABLE, |_| self.write_now(bytes)).await?,
+            };
+            bytes = &bytes[written..];
+        }
+        Ok(())
+    }
+
+    pub async fn send(&self, message: &impl Serialize) -> io::Result<()> {
+        let mut bytes = Vec::new();
+        encode(message, &mut bytes);
+        self.write_all(&bytes).await
+    }
+
+    /// Passes a file over a Unix socket that is new, and so has room.
+    pub fn send_file(&self, file: BorrowedFd) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        let files = [file];
+        control.push(SendAncillaryMessage::ScmRights(&files));
+        let byte = [IoSlice::new(&[0])];
+        rustix::net::sendmsg(self.0.get_ref(), &byte, &mut control, SendFlags::NOSIGNAL)?;
+        Ok(())
+    }
+
+    pub async fn receive_file(&self) -> io::Result<OwnedFd> {
+        let receive = |socket: &Descriptor| {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+            let mut control = RecvAncillaryBuffer::new(&mut space);
+            let mut byte = [0];
+            let parts = &mut [IoSliceMut::new(&mut byte)];
+            let read = rustix::net::recvmsg(socket, parts, &mut control, RecvFlags::CMSG_CLOEXEC)?;
+            if read.bytes == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            let file = control.drain().find_map(|message| match message {
+                RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+                _ => None,
+            });
+            // The kernel drops a descriptor that the receiver has no room for.
+            file.ok_or_else(|| Errno::MFILE.into())
+        };
+        self.0.async_io(Interest::READABLE, receive).await
+    }
+
+    /// Reads one message, and not a byte more. `buffer` is only there to be reused.
+    pub async fn receive<T: DeserializeOwned>(&self, buffer: &mut Vec<u8>) -> io::Result<T> {
+        let mut len = [0; 4];
+        self.read_exact(&mut len).await?;
+        let len = u32::from_le_bytes(len) as usize;
+        if len > MAX_MESSAGE_BYTES {
+            let text = format!("a message of {len} bytes is over the limit of {MAX_MESSAGE_BYTES}");
+            return Err(io::Error::new(io::ErrorKind::InvalidData, text));
+        }
+        buffer.resize(len, 0);
+        self.read_exact(buffer).await?;
+        postcard::from_bytes(buffer)
+            .map_err(|cause| io::Error::new(io::ErrorKind::InvalidData, cause))
+    }
+}
+
+/// Appends a message: its length in four bytes, then itself in postcard's format.
+pub(crate) fn encode(message: &impl Serialize, bytes: &mut Vec<u8>) {
+    let start = bytes.len();
+    bytes.extend([0; 4]);
+    postcard::to_io(message, &mut *bytes).expect("every message can be encoded");
+    let len = (bytes.len() - start - 4) as u32;
+    bytes[start..][..4].copy_from_slice(&len.to_le_bytes());
+}

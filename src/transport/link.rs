@@ -1,0 +1,28 @@
+//! What a transport provides: frames to and from one process, in order, without ever waiting.
+
+use super::Header;
+use crate::net::LinkError;
+
+pub(crate) trait Link: Send {
+    /// The most payload in a frame.
+    fn max_payload(&self) -> usize;
+
+    /// Takes a whole frame, or returns false if there is no room. Once the peer has read all earlier
+    /// frames, there is room. With `more`, the link may hold it back until the next send or flush.
+    fn send(&mut self, header: &Header, payload: &[u8], more: bool) -> Result<bool, LinkError>;
+
+    /// Returns true once the frames taken so far will arrive with no further call here.
+    fn flush(&mut self) -> Result<bool, LinkError> {
+        Ok(true)
+    }
+
+    /// The header of the next frame, once that has come. Its length is at most `max_payload`.
+    fn peek(&mut self) -> Result<Option<Header>, LinkError>;
+
+    /// Copies that frame's payload from `offset` on into `rest`, as far as it has come, and returns
+    /// how many bytes that was. Each call must go on from where the last one ended.
+    fn read(&mut self, offset: usize, rest: &mut [u8]) -> Result<usize, LinkError>;
+
+    /// Moves on from that frame, which must have been read to its end.
+    fn pop(&mut self);
+}

@@ -1,0 +1,247 @@
+//! A process's links to the others of its job, which all its contexts share.
+
+use super::{
+    Multiplexer, Pace,
+    loopback::Loopback,
+    multiplexer::OpenContexts,
+    shm::{NodeMemory, Shape},
+    sleep::Sleepers,
+    tcp::TcpLink,
+};
+use crate::{
+    net::{DataStream, Descriptor, LinkError},
+    sync::lock,
+    topology::{ContextId, Layout, ProcessId, Rank, fifo_bytes},
+};
+use std::{
+    io,
+    os::fd::OwnedFd,
+    sync::{
+        Mutex, OnceLock,
+        atomic::{AtomicBool, AtomicU64, Ordering, fence},
+    },
+    time::{Duration, Instant},
+};
+
+/// How long a process that is leaving waits for its last bytes to be sent.
+const LINGER: Duration = Duration::from_secs(2);
+
+/// Whether a missing TCP link is asked for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Dial {
+    /// For the sender of a message, whose receiver may not know of it.
+    Always,
+    /// Where both ends need the link, the later process of the two calls the earlier.
+    IfLater,
+}
+
+#[derive(Default)]
+struct Peer {
+    /// Its place in the node's memory, if it shares that with this process.
+    place: Option<usize>,
+    tcp: OnceLock<Result<Box<Mutex<Multiplexer<TcpLink>>>, LinkError>>,
+    /// Whether either end has begun to make the TCP link.
+    is_dialled: AtomicBool,
+    /// The frames that messages have sent to it.
+    message_frames: AtomicU64,
+}
+
+pub(crate) struct Links {
+    pub me: ProcessId,
+    /// Whether processes outnumber cores here, so that spinning holds up the one that it waits for.
+    pub is_oversubscribed: bool,
+    peers: Box<[Peer]>,
+    /// The processes that share memory with this one, itself included, by place.
+    neighbours: Box<[ProcessId]>,
+    shape: Shape,
+    memory: OnceLock<NodeMemory>,
+    loopback: Mutex<Multiplexer<Loopback>>,
+    open: OpenContexts,
+    /// The entries of this process's table of votes that contexts have used, and whether they still do.
+    pub(super) vote_entries: Mutex<Vec<bool>>,
+    pub(super) sleepers: Sleepers,
+    /// It changes whenever a thread has moved something.
+    pub(super) activity: AtomicU64,
+    dial: Box<dyn Fn(ProcessId) + Send + Sync>,
+}
+
+impl Links {
+    /// In `layout`, ranks stand for processes, and a node is those that share memory. `dial` must
+    /// lead to a call of [`connected`](Self::connected).
+    pub(crate) fn new(
+        me: ProcessId,
+        layout: &Layout,
+        is_oversubscribed: bool,
+        dial: impl Fn(ProcessId) + Send + Sync + 'static,
+    ) -> io::Result<Self> {
+        let here = layout.ranks_on(layout.node_of(Rank(me.0)));
+        let neighbours: Box<[_]> = here.iter().map(|rank| ProcessId(rank.0)).collect();
+        let mut peers: Box<[_]> = (0..layout.world_size()).map(|_| Peer::default()).collect();
+        for (place, neighbour) in neighbours.iter().enumerate() {
+            peers[neighbour.0].place = Some(place);
+        }
+        let open = OpenContexts::default();
+        Ok(Self {
+            me,
+            is_oversubscribed,
+            peers,
+            shape: Shape { processes: neighbours.len(), fifo_bytes: fifo_bytes(layout) },
+            memory: OnceLock::new(),
+            loopback: Mutex::new(Multiplexer::new(Loopback::default(), open.clone())),
+            open,
+            vote_entries: Mutex::default(),
+            sleepers: Sleepers::new(neighbours.len() > 1)?,
+            activity: AtomicU64::new(0),
+            neighbours,
+            dial: Box::new(dial),
+        })
+    }
+
+    pub(crate) fn process_count(&self) -> usize {
+        self.peers.len()
+    }
+
+    pub(crate) fn fifo_bytes(&self) -> usize {
+        self.shape.fifo_bytes
+    }
+
+    /// The process that makes the node's memory, unless this one is alone there.
+    pub(crate) fn memory_maker(&self) -> Option<ProcessId> {
+        (self.neighbours.len() > 1).then(|| self.neighbours[0])
+    }
+
+    pub(crate) fn create_memory(&self) -> io::Result<OwnedFd> {
+        self.shape.create()
+    }
+
+    /// Until this is called, frames to the node's other processes wait.
+    pub(crate) fn attach(&self, file: &OwnedFd) -> io::Result<()> {
+        let me = self.place(self.me).unwrap_or_default();
+        let memory = NodeMemory::map(file, self.shape, me, &self.open)?;
+        self.memory.get_or_init(|| memory);
+        self.wake();
+        Ok(())
+    }
+
+    /// Whether to take a link that `peer` offers. If both ends have called, the later one's stands.
+    pub(crate) fn accepts(&self, peer: ProcessId) -> bool {
+        let was_dialled = self.peers[peer.0].is_dialled.swap(true, Ordering::Relaxed);
+        peer > self.me || !was_dialled
+    }
+
+    pub(crate) fn connected(&self, peer: ProcessId, socket: Result<Descriptor, LinkError>) {
+        let link = |socket| {
+            let stream = DataStream(socket);
+            let failed =
+                |cause| LinkError::Local(format!("it cannot watch a socket: {cause}").into());
+            self.sleepers.watch(&stream).map_err(failed)?;
+            Ok(Box::new(Mutex::new(Multiplexer::new(TcpLink::new(stream), self.open.clone()))))
+        };
+        self.peers[peer.0].tcp.get_or_init(|| socket.and_then(link));
+        self.wake();
+    }
+
+    /// Whether a socket will tell if `peer` exits, and only after all that it has sent.
+    pub(crate) fn will_report_exit(&self, peer: ProcessId) -> bool {
+        self.peers[peer.0].is_dialled.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn is_connected(&self, peer: ProcessId) -> bool {
+        matches!(self.peers[peer.0].tcp.get(), Some(Ok(_)))
+    }
+
+    /// Lends `work` the link to `peer`. Returns `None` if that is not there yet.
+    #[inline]
+    pub(crate) fn with_link<T>(
+        &self,
+        peer: ProcessId,
+        dial: Dial,
+        pace: &Pace,
+        work: impl FnOnce(&mut Multiplexer) -> T,
+    ) -> Result<Option<T>, LinkError> {
+        if peer == self.me {
+            return Ok(Some(work(&mut *lock(&self.loopback))));
+        }
+        if let Some(place) = self.place(peer) {
+            pace.touch(place);
+            return Ok(self.memory().map(|memory| work(&mut memory.lock().links[place])));
+        }
+        Ok(self.tcp(peer, dial)?.map(|link| work(&mut *lock(link))))
+    }
+
+    pub(super) fn tcp(
+        &self,
+        peer: ProcessId,
+        dial: Dial,
+    ) -> Result<Option<&Mutex<Multiplexer<TcpLink>>>, LinkError> {
+        let Peer { tcp, is_dialled, .. } = &self.peers[peer.0];
+        match tcp.get() {
+            Some(link) => link.as_deref().map(Some).map_err(LinkError::clone),
+            None => {
+                let may_dial = dial == Dial::Always || peer < self.me;
+                if may_dial && !is_dialled.swap(true, Ordering::Relaxed) {
+                    (self.dial)(peer);
+                }
+                Ok(None)
+            }
+        }
+    }
+
+    /// The peers with which a link exists, and this process itself.
+    pub(crate) fn linked_peers(&self) -> impl Iterator<Item = ProcessId> {
+        let peers = (0..self.peers.len()).map(ProcessId);
+        peers.filter(|&peer| self.place(peer).is_some() || self.is_connected(peer))
+    }
+
+    #[inline]
+    pub(super) fn place(&self, peer: ProcessId) -> Option<usize> {
+        self.peers[peer.0].place
+    }
+
+    #[inline]
+    pub(super) fn memory(&self) -> Option<&NodeMemory> {
+        self.memory.get()
+    }
+
+    /// The caller must keep other threads from counting at the same time.
+    #[inline]
+    pub(crate) fn count_message_frame(&self, to: ProcessId) {
+        let frames = &self.peers[to.0].message_frames;
+        frames.store(frames.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+    }
+
+    /// How many frames messages have sent to `peer` over TCP, where some may still be on their way.
+    pub(crate) fn message_frames_over_tcp(&self, peer: ProcessId) -> u64 {
+        let peer = &self.peers[peer.0];
+        if peer.place.is_some() { 0 } else { peer.message_frames.load(Ordering::Relaxed) }
+    }
+
+    /// Has every sleeping thread of this process poll again.
+    pub(crate) fn wake(&self) {
+        fence(Ordering::SeqCst);
+        self.sleepers.wake();
+    }
+
+    pub(super) fn open(&self, context: ContextId) {
+        lock(&self.open).insert(context);
+    }
+
+    pub(super) fn close(&self, context: ContextId, members: &[ProcessId]) {
+        lock(&self.open).remove(&context);
+        for &member in members {
+            if let Some(Ok(link)) = self.peers[member.0].tcp.get() {
+                lock(link).forget(context);
+            } else if let (Some(place), Some(memory)) = (self.place(member), self.memory()) {
+                memory.lock().links[place].forget(context);
+            }
+        }
+    }
+
+    /// Comes before the sockets close, so that this process's last frames still arrive.
+    pub(crate) fn linger(&self) {
+        let start = Instant::now();
+        for link in self.peers.iter().filter_map(|peer| peer.tcp.get()?.as_ref().ok()) {
+            lock(link).link.stream.linger(LINGER.saturating_sub(start.elapsed()));
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! The one loop in which any thread waits: it spins briefly, then yields, then sleeps.
+
+use super::{Links, Pace, pace::Phase};
+use std::{
+    sync::atomic::Ordering::Relaxed,
+    task::Poll,
+    time::{Duration, Instant},
+};
+
+/// Idle polls before the first look at the clock, which would be much of a small call.
+const SPINS: u32 = 200;
+/// Bounds the harm of a doorbell that the kernel had no room to deliver, and paces the hook.
+pub(crate) const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+/// While other threads are moving frames, one that waits takes naps of this length. As a sleeper, it
+/// would cost them a system call for every frame.
+const NAP: Duration = Duration::from_micros(500);
+
+pub(crate) struct Waiter<'a> {
+    links: &'a Links,
+    pace: &'a Pace,
+    spins: u32,
+    idle_since: Option<Instant>,
+    /// The process's activity when this thread last looked.
+    activity: u64,
+    /// If this thread counts as a sleeper, how often sleepers had been woken when it began to.
+    wakes: Option<u64>,
+}
+
+impl<'a> Waiter<'a> {
+    #[inline]
+    pub(crate) fn new(links: &'a Links, pace: &'a Pace) -> Self {
+        Self { links, pace, spins: 0, idle_since: None, activity: 0, wakes: None }
+    }
+
+    /// Calls `poll` whenever it may have something new to see, until it is ready.
+    #[inline]
+    pub(crate) fn block_on<T>(&mut self, mut poll: impl FnMut() -> Poll<T>) -> T {
+        loop {
+            let polled = poll();
+            let is_active = self.publish();
+            match polled {
+                Poll::Ready(value) => return value,
+                Poll::Pending if is_active => {}
+                Poll::Pending => self.rest(),
+            }
+        }
+    }
+
+    /// Ends a poll. If anything has moved, it wakes whoever may be waiting for that, and returns true.
+    #[inline]
+    pub(crate) fn publish(&mut self) -> bool {
+        if !self.pace.is_active.take() {
+            return false;
+        }
+        let links = self.links;
+        self.restart();
+        self.activity = links.activity.load(Relaxed).wrapping_add(1);
+        links.activity.store(self.activity, Relaxed);
+        links.wake();
+        if let (Some(memory), Some(doorbell)) = (links.memory(), &links.sleepers.doorbell) {
+            memory.wake(self.pace.touched.take(), doorbell);
+        }
+        true
+    }
+
+    /// Has the wait begin again, with spinning.
+    #[inline]
+    pub(crate) fn restart(&mut self) {
+        self.withdraw();
+        self.spins = 0;
+        self.idle_since = None;
+        self.pace.phase.set(Phase::Spinning);
+    }
+
+    /// Has the wait go on with sleeping, for work that is in no hurry.
+    pub(crate) fn skip_to_sleep(&mut self) {
+        self.spins = SPINS;
+        self.pace.phase.set(Phase::Sleeping);
+    }
+
+    /// Whether another thread has moved anything since this was last asked.
+    pub(crate) fn others_were_active(&mut self) -> bool {
+        let activity = self.links.activity.load(Relaxed);
+        std::mem::replace(&mut self.activity, activity) != activity
+    }
+
+    /// Passes some time after a poll in which nothing moved.
+    #[inline]
+    pub(crate) fn rest(&mut self) {
+        if self.spins < SPINS && !self.links.is_oversubscribed {
+            self.spins += 1;
+        } else {
+            self.yield_or_sleep();
+        }
+    }
+
+    #[inline(never)]
+    fn yield_or_sleep(&mut self) {
+        let waited = self.idle_since.get_or_insert_with(Instant::now).elapsed();
+        let limit = self.pace.limit.take().map_or(LONGEST_SLEEP, |limit| limit.min(LONGEST_SLEEP));
+        let is_unheralded = self.pace.is_unheralded.take();
+        if !self.pace.is_sleepy() {
+            // A sleeper takes tens of microseconds to wake, so shorter waits are sat out.
+            let period =
+                Duration::from_micros(if self.links.is_oversubscribed { 500 } else { 2000 });
+            self.pace.phase.set(if waited < period { Phase::Yielding } else { Phase::Sleeping });
+            self.others_were_active();
+            return std::thread::yield_now();
+        }
+        let soon = (waited / 32).min(Duration::from_millis(10));
+        let limit = if is_unheralded { limit.min(soon) } else { limit };
+        let is_busy = self.others_were_active();
+        if is_busy || limit < NAP {
+            self.withdraw();
+            return std::thread::sleep(limit.min(NAP));
+        }
+        let links = self.links;
+        if let Some(wakes) = self.wakes {
+            links.sleepers.sleep(wakes, limit);
+            self.withdraw();
+        }
+        // Whatever is sent before this is seen by the next poll, and whatever comes after wakes.
+        self.wakes = Some(links.sleepers.enter(|| {
+            if let (Some(memory), Some(doorbell)) = (links.memory(), &links.sleepers.doorbell) {
+                memory.announce_sleep(doorbell);
+            }
+        }));
+    }
+
+    #[inline]
+    fn withdraw(&mut self) {
+        if self.wakes.take().is_some() {
+            self.links.sleepers.leave(|| {
+                if let Some(memory) = self.links.memory() {
+                    memory.withdraw_sleep();
+                }
+            });
+        }
+    }
+}
+
+impl Drop for Waiter<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.withdraw();
+    }
+}
