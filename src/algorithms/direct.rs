@@ -10,13 +10,13 @@ use crate::{
 };
 
 /// For the ranks of one node, or for two ranks anywhere.
-pub(crate) struct Direct<'a> {
+pub(super) struct Direct<'a> {
     pub topology: &'a Topology,
     pub round: Round<'a>,
 }
 
 impl Direct<'_> {
-    #[inline(always)]
+    #[inline]
     fn outgoing(&self, to: Rank) -> Place {
         let Self { topology, round } = self;
         match round.shape {
@@ -27,7 +27,7 @@ impl Direct<'_> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn incoming(&self, from: Rank) -> Place {
         match self.round.shape {
             Shape::Broadcast(root) if root != from => Place::EMPTY,
@@ -42,7 +42,7 @@ impl Planner for Direct<'_> {
         Pipeline::ONE_CHUNK
     }
 
-    #[inline(always)]
+    #[inline]
     fn plan(&self, _: usize, mut step: impl FnMut(usize, Action)) {
         let Self { topology, round } = self;
         let me = topology.me;

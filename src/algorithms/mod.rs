@@ -13,7 +13,6 @@ mod route;
 mod select;
 mod step;
 
-pub(crate) use direct::Direct;
 pub(crate) use hierarchy::Hierarchy;
 pub(crate) use select::{Algorithm, select};
 pub(crate) use step::{Action, Area, Key, Pipeline, Place, Planner};

@@ -29,7 +29,7 @@ pub(crate) enum Algorithm {
     Ring,
 }
 
-#[inline(always)]
+#[inline]
 pub(crate) fn select<R>(topology: &Topology, task: &Task<R>) -> Algorithm {
     let sizes = &topology.sizes;
     let nodes = topology.layout.node_count();

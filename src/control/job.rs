@@ -25,6 +25,9 @@ use std::{
 };
 use tokio::sync::mpsc;
 
+/// How long leaving a job waits for a log that takes no more lines.
+const LOG_GRACE: Duration = Duration::from_secs(1);
+
 /// Dropping it leaves the job, and frees its ports.
 pub(crate) struct Job {
     pub hook: Hook,
@@ -197,8 +200,8 @@ fn serve(
     }
     // Lines that are still queued would be dropped with the runtime.
     let logged = runtime.spawn_blocking(|| ());
-    let _ = runtime.block_on(async { tokio::time::timeout(Duration::from_secs(1), logged).await });
-    runtime.shutdown_background();
+    let _ = runtime.block_on(async { tokio::time::timeout(LOG_GRACE, logged).await });
+    runtime.shutdown_timeout(LOG_GRACE);
 }
 
 /// The leader holds a connection to every process, and an all-to-all one more. A node's first

@@ -100,14 +100,15 @@ impl Membership {
         self.watch.finished.store(call + 1, Relaxed);
     }
 
+    #[inline]
+    pub(crate) fn is_doomed(&self, call: u64) -> bool {
+        self.watch.fails_from.load(Relaxed) <= call
+    }
+
     /// Fails if the collective with this number is doomed.
     #[inline]
     pub(crate) fn check(&self, call: u64) -> Result<(), Fault> {
-        if self.watch.fails_from.load(Relaxed) <= call {
-            Err(Trouble::Cancelled.into())
-        } else {
-            Ok(())
-        }
+        if self.is_doomed(call) { Err(Trouble::Cancelled.into()) } else { Ok(()) }
     }
 
     #[inline]

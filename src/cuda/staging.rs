@@ -61,6 +61,16 @@ impl Staging<'_> {
         Ok(())
     }
 
+    /// Begins a pass in which the host writes the bytes up to `end`, and nothing is downloaded. They
+    /// land once the last pass's copies have left them.
+    pub(crate) fn claim(&mut self, end: usize) {
+        assert!(self.lendable.end == 0 && self.landings.is_empty());
+        match self.buffer.last_upload.take() {
+            Some(upload) => self.landings.push_back((upload, end)),
+            None => self.lendable.end = end,
+        }
+    }
+
     /// Asks the driver whether the bytes up to `end` have landed.
     pub(crate) fn has_landed(&mut self, end: usize) -> Result<bool> {
         while let Some((event, landed)) = self.landings.front().filter(|landing| landing.1 <= end) {

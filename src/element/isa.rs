@@ -21,6 +21,7 @@ enum Level {
 impl Isa {
     pub(super) const PLAIN: Self = Self(Level::Plain);
 
+    #[inline]
     pub(super) fn best() -> Self {
         static BEST: LazyLock<Isa> = LazyLock::new(|| Isa::available().pop().unwrap_or(Isa::PLAIN));
         *BEST

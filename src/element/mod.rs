@@ -1,6 +1,7 @@
 //! Data types, operations, and the vector loops that reduce and convert them.
 
 mod convert;
+mod copy;
 mod isa;
 mod loops;
 mod reducer;
@@ -10,6 +11,7 @@ mod tests;
 mod types;
 mod wire;
 
+pub(crate) use copy::copy;
 pub(crate) use reducer::{Reduce, Reducer};
 pub(crate) use scale::scale;
 pub(crate) use types::Bytes;

@@ -7,7 +7,7 @@ use super::{
     workspace::{StepMemory, room},
 };
 use crate::{
-    algorithms::{Algorithm, Direct, Planner, select},
+    algorithms::{Algorithm, Planner, select},
     element::Reduce,
     op::{Fault, Round, Shape, Shares, Task, Trouble},
     topology::{Rank, Topology},
@@ -21,7 +21,7 @@ pub(super) struct Call<'a, C> {
 }
 
 impl<'a, C: Channel> Call<'a, C> {
-    #[inline(always)]
+    #[inline]
     pub fn performer<'b, R>(&self, task: &'b Task<R>) -> Performer<'b, C, R>
     where
         'a: 'b,
@@ -41,24 +41,6 @@ impl<'a, C: Channel> Call<'a, C> {
             self.round(task, algorithm, round, input, output).await?;
         }
         Ok(())
-    }
-
-    /// The same as `run`, for a task that takes the direct algorithm. Knowing its planner, the
-    /// compiler leaves little more than the sends and the receives.
-    #[inline(always)]
-    pub fn run_direct<'b>(
-        &'b mut self,
-        task: &'b Task<'b, impl Reduce>,
-        input: &'b [u8],
-        output: &'b mut [u8],
-    ) -> impl Future<Output = Result<(), Fault>> {
-        let planner = Direct { topology: self.topology, round: task.round(0, task.longest()) };
-        let performer = self.performer(task);
-        let mut memory = Memory::whole(input, output);
-        let mut done = 0;
-        self.steps.buffers.is_encoded = false;
-        let steps = &mut *self.steps;
-        retry(move || poll_in_sequence(&performer, &planner, &mut memory, steps, &mut done))
     }
 
     /// Comes before the rounds. It chooses their algorithm, and has a barrier if that needs one.
@@ -90,7 +72,10 @@ impl<'a, C: Channel> Call<'a, C> {
         let mut done = 0;
         self.steps.buffers.is_encoded = false;
         room(&mut self.steps.buffers.scratch, planner.scratch_bytes());
-        retry(|| poll_in_sequence(&performer, &planner, &mut memory, self.steps, &mut done)).await
+        retry(|| {
+            poll_in_sequence(&performer, &planner, &mut memory, &mut self.steps.buffers, &mut done)
+        })
+        .await
     }
 
     /// Checks that each rank will send this one the count that it expects. No signature can hold

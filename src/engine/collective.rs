@@ -10,7 +10,7 @@ use super::{
     workspace::Workspace,
 };
 use crate::{
-    algorithms::{Algorithm, select},
+    algorithms::select,
     control::Settlement,
     error::{Error, Result},
     op::{Buffers, Fault, Kind, Op, Signature, Task},
@@ -18,6 +18,7 @@ use crate::{
     transport::{JobChannel, Pace},
 };
 use std::{
+    collections::BTreeSet,
     future::poll_fn,
     pin::{Pin, pin},
     task::Poll,
@@ -33,11 +34,12 @@ pub(super) struct Turn<'a> {
     pub number: u64,
     /// Whether the program goes on meanwhile.
     pub is_started: bool,
+    /// How many of its sends the direct path has done.
+    pub sends_done: usize,
     pub pace: &'a Pace,
 }
 
 impl Communicator {
-    #[inline(always)]
     pub async fn collective(&self, op: Op<'_, '_>, turn: Turn<'_>) -> Result<()> {
         if let Some(failure) = self.failure.get() {
             return Err(failure.clone());
@@ -60,22 +62,16 @@ impl Communicator {
         let signature = if task.is_ok() { signature } else { signature.refused() };
         let channel = self.begin(signature, device.is_some(), turn);
         let start = self.membership.span_start();
+        if let (Ok(task), Some(logged)) = (&task, &self.logged) {
+            self.log_choice(&mut lock(logged), signature, task);
+        }
         let mut call = Call { topology: &self.topology, channel: &channel, steps };
         let outcome = match (task, device) {
-            (Ok(task), None)
-                if self.algorithm(signature, &task) == Algorithm::Direct
-                    && buffers.list.is_none() =>
-            {
-                let (input, output) = buffers.on_host();
-                self.supervise(&channel, timeout, turn, pin!(call.run_direct(&task, input, output)))
-                    .await
-            }
             (Ok(task), None) => {
                 let work = self.on_host(&mut call, kind, &task, buffers, bucket, counts);
                 self.supervise(&channel, timeout, turn, pin!(work)).await
             }
             (Ok(task), Some(device)) => {
-                self.algorithm(signature, &task);
                 let work = self.on_device(&mut call, device, kind, &task, &buffers, timeout, turn);
                 Box::pin(work).await
             }
@@ -93,7 +89,7 @@ impl Communicator {
         outcome
     }
 
-    #[inline(always)]
+    #[inline]
     fn begin<'a>(
         &'a self,
         signature: Signature,
@@ -104,23 +100,17 @@ impl Communicator {
         membership.enter(turn.number);
         membership.group.vote(turn.number, on_device);
         let signature = signature.numbered(turn.number);
-        JobChannel::new(&membership.group, signature, turn.pace, membership.job.trace())
+        let channel =
+            JobChannel::new(&membership.group, signature, turn.pace, membership.job.trace());
+        channel.sends_done.set(turn.sends_done);
+        channel
     }
 
-    /// The task's algorithm. The debug log hears of each distinct call once.
-    #[inline(always)]
-    fn algorithm(&self, signature: Signature, task: &Task) -> Algorithm {
-        let algorithm = select(&self.topology, task);
-        if self.logged.is_some() {
-            self.log_choice(signature, algorithm);
-        }
-        algorithm
-    }
-
+    /// The debug log hears of each distinct call once.
     #[cold]
-    fn log_choice(&self, signature: Signature, algorithm: Algorithm) {
-        let Some(mut logged) = self.logged.as_ref().map(lock) else { return };
+    fn log_choice(&self, logged: &mut BTreeSet<Signature>, signature: Signature, task: &Task) {
         if logged.len() < MAX_LOGGED && logged.insert(signature) {
+            let algorithm = select(&self.topology, task);
             self.membership.job.log(|| {
                 tracing::debug!(
                     "{} takes {algorithm:?} for {}{}, since {}",
@@ -213,7 +203,6 @@ impl Communicator {
 
     /// Polls `work` until it has ended and its frames have left, or until it has failed and the
     /// first cause of that is known.
-    #[inline(always)]
     async fn supervise(
         &self,
         channel: &JobChannel<'_>,
@@ -224,19 +213,16 @@ impl Communicator {
         let membership = &self.membership;
         let mut supervisor = Supervisor::default();
         let mut has_ended = false;
-        let supervised = retry(
-            #[inline(always)]
-            || {
-                membership.check(turn.number)?;
-                has_ended = has_ended || poll(work.as_mut())?.is_ready();
-                if channel.flush()?.is_ready() && has_ended {
-                    return Poll::Ready(Ok(()));
-                }
-                let limit = Limit { timeout, since: None };
-                supervisor.attend_collective(membership, channel, limit, turn.pace)?;
-                Poll::Pending
-            },
-        );
+        let supervised = retry(|| {
+            membership.check(turn.number)?;
+            has_ended = has_ended || poll(work.as_mut())?.is_ready();
+            if channel.flush()?.is_ready() && has_ended {
+                return Poll::Ready(Ok(()));
+            }
+            let limit = Limit { timeout, since: None };
+            supervisor.attend_collective(membership, channel, limit, turn.pace)?;
+            Poll::Pending
+        });
         let Err(fault) = supervised.await else { return Ok(()) };
         let settlement = Settlement::of_call(membership, channel.signature, *fault);
         Err(poll_fn(|_| settlement.poll(membership)).await)

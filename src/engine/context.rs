@@ -6,6 +6,7 @@ use super::{
     communicator::Communicator,
     completion::{Completion, Outcome},
     device::DeviceBinding,
+    direct::Reached,
     messages::Label,
     poll::poll,
     request::{Place, Request},
@@ -148,18 +149,13 @@ impl Context {
     pub(crate) fn run(&self, op: Op) -> Outcome {
         self.membership().job.check_origin()?;
         self.report(if op.kind.is_message() {
-            self.run_message(op)
+            self.communicator.run_message(op)
         } else {
             self.run_collective(op)
         })
     }
 
-    fn run_message(&self, op: Op) -> Outcome {
-        let pace = Pace::default();
-        self.block_on(&pace, self.communicator.message(op, &pace))
-    }
-
-    fn run_collective(&self, op: Op) -> Outcome {
+    fn run_collective(&self, mut op: Op) -> Outcome {
         let communicator = &*self.communicator;
         let number = communicator.turns.issue();
         if !communicator.turns.has_come(number) {
@@ -168,13 +164,20 @@ impl Context {
                 .wait(|| communicator.turns.has_come(number), || communicator.consult_hook());
         }
         let _guard = TurnGuard(communicator, number);
-        let pace = Pace::default();
-        let turn = Turn { number, is_started: false, pace: &pace };
-        let outcome = self.block_on(&pace, communicator.collective(op, turn));
+        let outcome = match communicator.run_directly(&mut op, number) {
+            Reached::End => Ok(()),
+            Reached::Sends(sends_done) => self.run_in_full(op, number, sends_done),
+        };
         communicator.conclude(number, outcome).map(|()| None)
     }
 
-    #[inline(always)]
+    #[inline(never)]
+    fn run_in_full(&self, op: Op, number: u64, sends_done: usize) -> Result<()> {
+        let pace = Pace::default();
+        let turn = Turn { number, is_started: false, sends_done, pace: &pace };
+        self.block_on(&pace, self.communicator.collective(op, turn))
+    }
+
     fn block_on<T>(&self, pace: &Pace, future: impl Future<Output = T>) -> T {
         let mut future = pin!(future);
         Waiter::new(self.membership().job.links(), pace).block_on(|| poll(future.as_mut()))
@@ -229,7 +232,8 @@ impl Context {
             }
             Some(summary) if is_on_device => {
                 // SAFETY: the worker keeps the op until it has removed the transfer.
-                let id = unsafe { communicator.post(&summary, &mut op.op().buffers, false, &pace) };
+                let id =
+                    unsafe { communicator.post_started(&summary, &mut op.op().buffers, &pace) };
                 let worker = engine.lazy_worker(&engine.device_messages, "tierce-bounce");
                 worker.submit(|| Submission { op, ending, message: Some((id, summary)) });
             }

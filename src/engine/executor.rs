@@ -2,7 +2,7 @@
 
 use super::{
     performer::{Memory, Performer},
-    workspace::{Progress, Step, StepMemory, room},
+    workspace::{Progress, Step, StepBuffers, StepMemory, room},
 };
 use crate::{
     algorithms::{Action, Pipeline, Planner},
@@ -32,27 +32,22 @@ const STAGES: [&[Queue]; 3] =
 
 /// Does the steps of a single chunk one after another, from the first that is not `done`. It plans
 /// them again at each poll, which for a few steps is quicker than storing them.
-#[inline(always)]
 pub(super) fn poll_in_sequence<C: Channel, R: Reduce>(
     performer: &Performer<C, R>,
     planner: &impl Planner,
     memory: &mut Memory,
-    steps: &mut StepMemory,
+    buffers: &mut StepBuffers,
     done: &mut usize,
 ) -> Attempt {
     let mut index = 0;
     let mut attempt = Poll::Ready(Ok(()));
-    planner.plan(
-        0,
-        #[inline(always)]
-        |_, action| {
-            if index == *done {
-                attempt = performer.perform(action, memory, &mut steps.buffers);
-                *done += usize::from(matches!(attempt, Poll::Ready(Ok(()))));
-            }
-            index += 1;
-        },
-    );
+    planner.plan(0, |_, action| {
+        if index == *done {
+            attempt = performer.perform(action, memory, buffers);
+            *done += usize::from(matches!(attempt, Poll::Ready(Ok(()))));
+        }
+        index += 1;
+    });
     attempt
 }
 

@@ -5,7 +5,9 @@ use super::{
     communicator::Communicator,
     completion::Outcome,
     device::carry,
-    messages::{Failure, Label, Posted, Receive, Send, Transfer, TransferId},
+    messages::{
+        Exchange, Failure, Label, Posted, Reached, Receive, Send, Table, Transfer, TransferId,
+    },
     poll::{poll, retry},
     supervision::{Limit, Supervisor},
 };
@@ -14,8 +16,8 @@ use crate::{
     cuda::CAPTURING,
     error::{Error, Result},
     op::{Buffers, Fault, Input, Kind, Op, Output, Trouble},
-    topology::Rank,
-    transport::Pace,
+    topology::{ProcessId, Rank},
+    transport::{Pace, Waiter},
 };
 use smallvec::SmallVec;
 use std::{
@@ -29,6 +31,7 @@ use std::{
 #[derive(Clone, Copy)]
 pub(super) struct Summary {
     pub title: &'static str,
+    is_started: bool,
     sent: Option<(Rank, Label)>,
     /// The rank is missing for a receive from any.
     received: Option<(Option<Rank>, Label)>,
@@ -37,7 +40,7 @@ pub(super) struct Summary {
 
 impl Communicator {
     /// Checks a message's arguments. A send and a receive together are both valid, or neither is made.
-    #[inline]
+    #[inline(always)]
     pub fn check_message(&self, kind: &Kind, buffers: &Buffers) -> Result<Summary> {
         let (title, send, receive) = match *kind {
             Kind::Send { to, tag } => ("send", Some((to, tag)), None),
@@ -52,8 +55,13 @@ impl Communicator {
         {
             return Err(Error::invalid(format!("{title} has {CAPTURING}")));
         }
-        let mut summary =
-            Summary { title, sent: None, received: None, start: self.membership.span_start() };
+        let mut summary = Summary {
+            title,
+            is_started: false,
+            sent: None,
+            received: None,
+            start: self.membership.span_start(),
+        };
         if let (Some((to, tag)), Some(input)) = (send, &buffers.input) {
             summary.sent = Some((self.peer(title, to)?, Label::new(tag, input)));
         }
@@ -72,20 +80,22 @@ impl Communicator {
         })
     }
 
-    /// Gives a message its place in the order, and moves what can be moved at once. It takes the
-    /// buffers that lie on the host. Those on a device stay, for `Posted` to be lent their bytes.
+    /// Gives a message its place in the order, after whatever the direct path has `reached`, and moves
+    /// what can be moved at once. It takes the buffers that lie on the host. Those on a device stay,
+    /// for `Posted` to be lent their bytes.
     ///
     /// # Safety
     /// The buffers must stay borrowed until the transfer has been removed from the table.
-    #[inline]
-    pub unsafe fn post(
+    unsafe fn post(
         &self,
+        table: &mut Table,
         summary: &Summary,
         buffers: &mut Buffers,
-        is_reported: bool,
+        reached: Reached,
         pace: &Pace,
     ) -> TransferId {
         let members = self.membership.members();
+        let is_reported = summary.is_started && !buffers.is_on_device();
         let input = buffers.input.take_if(|input| input.device.is_none());
         let output = buffers.output.take_if(|output| output.device.is_none());
         // SAFETY: the caller's promise.
@@ -98,26 +108,72 @@ impl Communicator {
         };
         let send = summary.sent.map(send);
         let receive = summary.received.map(receive);
-        let mut table = self.resources.messages();
-        let id = table.insert(Transfer::new(self.membership.id(), send, receive, is_reported));
+        let id =
+            table.resume(Transfer::new(self.membership.id(), send, receive, is_reported), reached);
         table.progress(pace);
         id
     }
 
+    /// The same for a message that is started.
+    ///
+    /// # Safety
+    /// As above.
+    pub unsafe fn post_started(
+        &self,
+        summary: &Summary,
+        buffers: &mut Buffers,
+        pace: &Pace,
+    ) -> TransferId {
+        let summary = Summary { is_started: true, ..*summary };
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.post(&mut self.resources.messages(), &summary, buffers, Reached::default(), pace)
+        }
+    }
+
     /// Runs a message on this thread.
-    #[inline(always)]
-    pub async fn message(&self, op: Op<'_, '_>, pace: &Pace) -> Outcome {
+    #[inline]
+    pub fn run_message(&self, op: Op) -> Outcome {
         let Op { kind, mut buffers, timeout } = op;
         let summary = self.check_message(kind, &buffers)?;
+        let pace = Pace::default();
+        let mut waiter = Waiter::new(self.membership.job.links(), &pace);
+        let mut table = self.resources.messages();
+        let mut reached = Reached::default();
+        if let Some(mut exchange) = self.as_exchange(&summary, &mut buffers) {
+            if table.exchange_directly(&mut exchange, &pace) {
+                drop(table);
+                waiter.publish();
+                return Ok(self.record(&summary, None));
+            }
+            reached = exchange.reached;
+        }
         // SAFETY: `Posted` removes the transfer when it is dropped, which is before the op's borrow ends.
-        let id = unsafe { self.post(&summary, &mut buffers, false, pace) };
+        let id = unsafe { self.post(&mut table, &summary, &mut buffers, reached, &pace) };
+        drop(table);
         let posted = Posted::new(self.resources.table(), id);
-        self.finish_message(posted, &summary, &buffers, || Limit { timeout, since: None }, pace)
-            .await
+        let limit = || Limit { timeout, since: None };
+        let mut message = pin!(self.finish_message(posted, &summary, &buffers, limit, &pace));
+        waiter.block_on(|| poll(message.as_mut()))
+    }
+
+    /// Returns `None` for a message on a device, or a receive from any rank.
+    #[inline(always)]
+    fn as_exchange<'a>(&self, summary: &Summary, buffers: &'a mut Buffers) -> Option<Exchange<'a>> {
+        if buffers.is_on_device() {
+            return None;
+        }
+        let members = self.membership.members();
+        let (input, output) = buffers.on_host();
+        let receive = match summary.received {
+            Some((from, label)) => Some((members[from?.0], label, output)),
+            None => None,
+        };
+        let send = summary.sent.map(|(to, label)| (members[to.0], label, input));
+        Some(Exchange { context: self.membership.id(), send, receive, reached: Reached::default() })
     }
 
     /// Polls a message that has been posted, and carries the bytes of the `buffers` on a device.
-    #[inline(always)]
     pub async fn finish_message(
         &self,
         posted: Posted<'_>,
@@ -153,7 +209,7 @@ impl Communicator {
             Poll::Pending
         });
         match pin!(supervised).await {
-            Ok(transfer) => Ok(self.record(summary, &transfer)),
+            Ok(transfer) => Ok(self.record(summary, transfer.sender())),
             Err(fault) => {
                 let settlement = self.settle_message(summary, posted.id, *fault);
                 Err(poll_fn(|_| settlement.poll(&self.membership)).await)
@@ -216,8 +272,8 @@ impl Communicator {
     }
 
     /// Counts a message that has succeeded, and returns its sender if it was a receive.
-    #[inline]
-    pub fn record(&self, summary: &Summary, transfer: &Transfer) -> Option<usize> {
+    #[inline(always)]
+    pub fn record(&self, summary: &Summary, sender: Option<ProcessId>) -> Option<usize> {
         let meters = &self.membership.group.meters;
         let span = |title, peer: Rank, Label { tag, bytes, .. }| {
             if let Some(start) = summary.start {
@@ -234,7 +290,7 @@ impl Communicator {
             span("send", to, label);
         }
         let (from, label) = summary.received?;
-        let from = from.or_else(|| self.membership.group.rank_of(transfer.sender()?))?;
+        let from = from.or_else(|| self.membership.group.rank_of(sender?))?;
         meters[from.0].received.add_from_any_thread(label.bytes);
         span("recv", from, label);
         Some(from.0)

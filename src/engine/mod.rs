@@ -10,6 +10,7 @@ mod communicator;
 mod completion;
 mod context;
 mod device;
+mod direct;
 mod executor;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;

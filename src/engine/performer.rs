@@ -3,7 +3,7 @@
 use super::workspace::{StepBuffers, room};
 use crate::{
     algorithms::{Action, Area, Place},
-    element::{Reduce, Wire},
+    element::{Reduce, Wire, copy},
     op::Attempt,
     topology::{LocalRank, Rank, Topology},
     transport::Channel,
@@ -33,7 +33,7 @@ struct Areas<'a, 'b> {
 }
 
 impl Areas<'_, '_> {
-    #[inline(always)]
+    #[inline]
     fn read(&self, place: Place) -> &[u8] {
         match place.area {
             Area::Input => &self.memory.input[place.range()],
@@ -42,7 +42,7 @@ impl Areas<'_, '_> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn write(&mut self, place: Place) -> &mut [u8] {
         let in_output = self.in_output(place);
         match place.area {
@@ -53,7 +53,7 @@ impl Areas<'_, '_> {
     }
 
     /// For places in different areas.
-    #[inline(always)]
+    #[inline]
     fn both(&mut self, from: Place, into: Place) -> (&[u8], &mut [u8]) {
         let [source, target] = [from, into].map(|place| match place.area {
             Area::Output => self.in_output(place),
@@ -68,15 +68,15 @@ impl Areas<'_, '_> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn copy(&mut self, from: Place, into: Place) {
         if from != into && into.len > 0 {
             let (from, into) = self.both(from, into);
-            into.copy_from_slice(from);
+            copy(into, from);
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn in_output(&self, place: Place) -> std::ops::Range<usize> {
         let start = place.start.saturating_sub(self.memory.output_start);
         start..start + place.len
@@ -92,7 +92,7 @@ pub(super) struct Performer<'a, C, R> {
 }
 
 impl<C: Channel, R: Reduce> Performer<'_, C, R> {
-    #[inline(always)]
+    #[inline]
     pub fn perform(
         &self,
         action: Action,
@@ -156,12 +156,12 @@ impl<C: Channel, R: Reduce> Performer<'_, C, R> {
         Poll::Ready(Ok(()))
     }
 
-    #[inline(always)]
+    #[inline]
     fn is_exact_with(&self, peer: Rank) -> bool {
         self.wire == Wire::Exact || self.topology.is_near(peer)
     }
 
-    #[inline(always)]
+    #[inline]
     fn receive(&self, from: Rank, values: &mut [u8], incoming: &mut Vec<u8>) -> Attempt {
         if self.is_exact_with(from) {
             return self.channel.receive(from, values);

@@ -7,13 +7,13 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
-#[inline(always)]
+#[inline]
 pub(super) fn poll<F: Future + ?Sized>(future: Pin<&mut F>) -> Poll<F::Output> {
     future.poll(&mut Context::from_waker(Waker::noop()))
 }
 
 /// Repeats `attempt` until it is no longer pending.
-#[inline(always)]
+#[inline]
 pub(super) fn retry<T>(
     mut attempt: impl FnMut() -> Attempt<T>,
 ) -> impl Future<Output = Result<T, Fault>> {

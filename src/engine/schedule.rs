@@ -178,7 +178,7 @@ impl<'a> Task<'a> {
         let future = async move {
             let outcome = match message {
                 None => {
-                    let turn = Turn { number, is_started: true, pace };
+                    let turn = Turn { number, is_started: true, sends_done: 0, pace };
                     communicator.collective(op.op(), turn).await.map(|()| None)
                 }
                 Some((id, summary)) => {

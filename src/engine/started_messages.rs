@@ -58,7 +58,7 @@ impl StartedMessages {
         let mut lent = op.op();
         let timeout = lent.timeout;
         // SAFETY: the op is kept, and is not touched until `end` has removed the transfer.
-        let id = unsafe { ending.communicator.post(&summary, &mut lent.buffers, true, pace) };
+        let id = unsafe { ending.communicator.post_started(&summary, &mut lent.buffers, pace) };
         drop(lent);
         let supervisor = Supervisor::default();
         messages.insert(id, Message { op, ending, summary, timeout, supervisor, settlement: None });
@@ -97,7 +97,7 @@ impl StartedMessages {
         drop(messages);
         let transfer = self.resources.messages().remove(id);
         let outcome =
-            failure.unwrap_or_else(|| Ok(ending.communicator.record(&summary, &transfer)));
+            failure.unwrap_or_else(|| Ok(ending.communicator.record(&summary, transfer.sender())));
         drop(transfer);
         release(op);
         ending.end(outcome);

@@ -3,7 +3,7 @@
 use super::{BufferList, BufferMut, Collective, Input, Output};
 use crate::{
     cuda::Region,
-    element::{Element, Reduction},
+    element::{DType, Element, Reduction},
 };
 use std::{borrow::Cow, time::Duration};
 
@@ -130,6 +130,13 @@ impl<'a> Buffers<'a> {
 
     pub(crate) fn list(list: &'a mut dyn BufferList) -> Self {
         Self { input: None, output: None, list: Some(list) }
+    }
+
+    /// The type of the input and the output.
+    #[inline]
+    pub(crate) fn dtype(&self) -> DType {
+        let output = self.output.as_ref().map(|output| output.dtype);
+        self.input.map(|input| input.dtype).or(output).unwrap_or(DType::U8)
     }
 
     /// Every buffer, as if it were only read.

@@ -53,22 +53,21 @@ impl Extent {
 
 impl Checker {
     /// The signature is that of the arguments as given, so it also describes a call that is refused.
-    #[inline(always)]
     pub(crate) fn check<'a>(
         &self,
         kind: &Kind,
         buffers: &Buffers,
         Bounds([input_bounds, output_bounds]): &'a mut Bounds,
     ) -> (Signature, Checked<Task<'a>>) {
-        let given = buffers.input.map(|input| (input.dtype, input.bytes));
-        let wanted = buffers.output.as_ref().map(|output| (output.dtype, output.bytes));
-        let (dtype, bytes) = given.or(wanted).unwrap_or((DType::U8, 0));
-        let input = Extent { name: "input", dtype, bytes: given.map_or(0, |given| given.1) };
-        let output = Extent { name: "output", dtype, bytes: wanted.map_or(0, |wanted| wanted.1) };
+        let dtype = buffers.dtype();
+        let given = buffers.input.map(|input| input.bytes);
+        let wanted = buffers.output.as_ref().map(|output| output.bytes);
+        let bytes = given.or(wanted).unwrap_or(0);
+        let input = Extent { name: "input", dtype, bytes: given.unwrap_or(0) };
+        let output = Extent { name: "output", dtype, bytes: wanted.unwrap_or(0) };
         let sign = |collective, bytes| Signature::new(collective).data(dtype, bytes);
-        let sign_reduction = |collective, reduction: Reduction| {
-            sign(collective, bytes).op(reduction.op).wire(self.wire(dtype, reduction))
-        };
+        let sign_reduction =
+            |collective, reduction| self.sign_reduction(collective, dtype, bytes, reduction);
 
         match *kind {
             Kind::Barrier => (Signature::new(Collective::Barrier), Ok(Task::barrier())),
@@ -149,6 +148,20 @@ impl Checker {
         }
     }
 
+    #[inline]
+    pub(crate) fn sign_reduction(
+        &self,
+        collective: Collective,
+        dtype: DType,
+        bytes: usize,
+        reduction: Reduction,
+    ) -> Signature {
+        Signature::new(collective)
+            .data(dtype, bytes)
+            .op(reduction.op)
+            .wire(self.wire(dtype, reduction))
+    }
+
     /// The task covers the tensors laid end to end, with halves widened.
     fn average(&self, buffers: &Buffers) -> (Signature, Checked<Task<'static>>) {
         let dtype = buffers.list.as_ref().map_or(DType::F32, |list| list.dtype());
@@ -171,7 +184,6 @@ impl Checker {
     }
 
     /// Gives `task` its arithmetic.
-    #[inline(always)]
     fn reducing<'a>(
         &self,
         task: Task<'a>,

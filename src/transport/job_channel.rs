@@ -40,6 +40,8 @@ pub(crate) struct JobChannel<'a> {
     pub stalls: RefCell<SmallVec<[Stall; 4]>>,
     /// The ranks to which it has frames in a link's backlog.
     unflushed: RefCell<SmallVec<[Rank; 8]>>,
+    /// How many of its first sends and multicasts a [`NodeRound`](super::NodeRound) has done.
+    pub sends_done: Cell<usize>,
     round_start: Cell<Option<Instant>>,
     has_announced_vote: Cell<bool>,
 }
@@ -71,6 +73,7 @@ impl<'a> JobChannel<'a> {
             moved: Cell::new(false),
             stalls: RefCell::default(),
             unflushed: RefCell::default(),
+            sends_done: Cell::new(0),
             round_start: Cell::new(None),
             has_announced_vote: Cell::new(false),
         }
@@ -113,7 +116,7 @@ impl<'a> JobChannel<'a> {
     }
 
     /// Turns the outcome of some work on the link to `peer` into that of an attempt.
-    #[inline(always)]
+    #[inline]
     fn outcome(&self, peer: Rank, is_done: Result<bool, Failure>) -> Attempt {
         match is_done {
             Ok(true) => {
@@ -154,7 +157,7 @@ impl<'a> JobChannel<'a> {
     }
 
     /// Whether the call's next frame has come on this link. It then has the expected length.
-    #[inline(always)]
+    #[inline]
     fn has_come<L: Link + ?Sized>(
         &self,
         link: &mut Multiplexer<L>,
@@ -170,13 +173,18 @@ impl<'a> JobChannel<'a> {
         Ok(true)
     }
 
-    #[inline(always)]
+    #[inline]
     fn read<L: Link + ?Sized>(
         &self,
         link: &mut Multiplexer<L>,
         frame: &mut [u8],
     ) -> Result<bool, Failure> {
         Ok(self.has_come(link, frame.len())? && link.read(self.id(), frame, self.pace)?)
+    }
+
+    #[inline]
+    fn skips_send(&self) -> bool {
+        self.sends_done.replace(self.sends_done.get().saturating_sub(1)) > 0
     }
 
     fn send_far(&self, to: Rank, frame: &[u8]) -> Attempt {
@@ -220,6 +228,9 @@ impl From<LinkError> for Failure {
 impl Channel for JobChannel<'_> {
     #[inline]
     fn send(&self, to: Rank, frame: &[u8]) -> Attempt {
+        if self.skips_send() {
+            return Poll::Ready(Ok(()));
+        }
         if let Some(place) = self.place(to) {
             let sent =
                 ready!(self.node()).links[place].send(&self.header(frame), frame, false, self.pace);
@@ -234,6 +245,9 @@ impl Channel for JobChannel<'_> {
 
     #[inline]
     fn multicast(&self, frame: &[u8]) -> Attempt {
+        if self.skips_send() {
+            return Poll::Ready(Ok(()));
+        }
         let neighbours = &*self.group.neighbours;
         if let [only] = neighbours {
             return self.send(only.rank, frame);

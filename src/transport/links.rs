@@ -4,7 +4,7 @@ use super::{
     Multiplexer, Pace,
     loopback::Loopback,
     multiplexer::OpenContexts,
-    shm::{NodeMemory, Shape},
+    shm::{Fifo, NodeLinks, NodeMemory, Shape},
     sleep::Sleepers,
     tcp::TcpLink,
 };
@@ -17,7 +17,7 @@ use std::{
     io,
     os::fd::OwnedFd,
     sync::{
-        Mutex, OnceLock,
+        Mutex, MutexGuard, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering, fence},
     },
     time::{Duration, Instant},
@@ -65,6 +65,23 @@ pub(crate) struct Links {
     dial: Box<dyn Fn(ProcessId) + Send + Sync>,
 }
 
+pub(crate) type SharedLink = Multiplexer<Fifo>;
+
+/// The links through the node's memory. No other thread can use them while this lives.
+pub(crate) struct SharedLinks<'a> {
+    links: &'a Links,
+    node: MutexGuard<'a, NodeLinks>,
+}
+
+impl SharedLinks<'_> {
+    #[inline(always)]
+    pub(crate) fn link(&mut self, peer: ProcessId, pace: &Pace) -> &mut SharedLink {
+        let place = self.links.place(peer).expect("the peer shares this process's memory");
+        pace.touch(place);
+        &mut self.node.links[place]
+    }
+}
+
 impl Links {
     /// In `layout`, ranks stand for processes, and a node is those that share memory. `dial` must
     /// lead to a call of [`connected`](Self::connected).
@@ -97,10 +114,17 @@ impl Links {
         })
     }
 
+    /// How often a direct path looks for its frames. Other threads of the process wait for that long.
+    #[inline]
+    pub(crate) fn direct_polls(&self) -> u32 {
+        if self.is_oversubscribed { 1 } else { 2000 }
+    }
+
     pub(crate) fn process_count(&self) -> usize {
         self.peers.len()
     }
 
+    #[inline]
     pub(crate) fn fifo_bytes(&self) -> usize {
         self.shape.fifo_bytes
     }
@@ -167,6 +191,18 @@ impl Links {
             return Ok(self.memory().map(|memory| work(&mut memory.lock().links[place])));
         }
         Ok(self.tcp(peer, dial)?.map(|link| work(&mut *lock(link))))
+    }
+
+    /// Returns `None` unless all of `peers` are other processes that share this one's memory.
+    #[inline(always)]
+    pub(crate) fn shared_with(
+        &self,
+        mut peers: impl Iterator<Item = ProcessId>,
+    ) -> Option<SharedLinks<'_>> {
+        let memory = self
+            .memory()
+            .filter(|_| peers.all(|peer| peer != self.me && self.place(peer).is_some()))?;
+        Some(SharedLinks { links: self, node: memory.lock() })
     }
 
     pub(super) fn tcp(

@@ -13,6 +13,7 @@ mod loopback;
 mod multiplexer;
 #[cfg(test)]
 mod multiplexer_tests;
+mod node_round;
 mod pace;
 mod shm;
 #[cfg(test)]
@@ -25,8 +26,9 @@ pub(crate) use channel::{Channel, Votes};
 pub(crate) use frame::{ChannelId, FIRST_MESSAGE_KIND, Header};
 pub(crate) use group::Group;
 pub(crate) use job_channel::{JobChannel, Stall};
-pub(crate) use links::{Dial, Links};
+pub(crate) use links::{Dial, Links, SharedLink};
 pub(crate) use multiplexer::Multiplexer;
+pub(crate) use node_round::NodeRound;
 pub(crate) use pace::Pace;
 pub(crate) use shm::can_share_memory;
 pub(crate) use waiter::{LONGEST_SLEEP, Waiter};

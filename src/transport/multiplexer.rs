@@ -89,7 +89,7 @@ impl<L: Link + ?Sized> Multiplexer<L> {
     }
 
     /// As [`Link::send`]. It also returns false while the frame's channel is paused.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn send(
         &mut self,
         header: &Header,
@@ -109,7 +109,7 @@ impl<L: Link + ?Sized> Multiplexer<L> {
         self.link.flush()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn may_send(&mut self, channel: ChannelId, pace: &Pace) -> Result<bool, LinkError> {
         if self.paused.is_empty() && self.unchecked < CREDIT_BYTES {
             return Ok(true);
@@ -125,7 +125,7 @@ impl<L: Link + ?Sized> Multiplexer<L> {
     }
 
     /// The header of the channel's next frame, once that has come.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn peek(
         &mut self,
         channel: ChannelId,
@@ -142,7 +142,7 @@ impl<L: Link + ?Sized> Multiplexer<L> {
 
     /// Fills `payload` from the frame that `peek` has just shown, and returns true once it is whole.
     /// Until then, the caller must come back with the same memory.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read(
         &mut self,
         channel: ChannelId,
@@ -164,7 +164,7 @@ impl<L: Link + ?Sized> Multiplexer<L> {
     }
 
     /// Moves on from the frame that `peek` has just shown.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pop(&mut self, channel: ChannelId, pace: &Pace) {
         pace.note_activity();
         if !self.stashes.is_empty() && self.pop_stashed(channel) {
@@ -193,7 +193,7 @@ impl<L: Link + ?Sized> Multiplexer<L> {
         if self.stashes.is_empty() { None } else { self.stashes.get(&channel)?.frames.front() }
     }
 
-    #[inline]
+    #[inline(always)]
     fn read_link(&mut self, payload: &mut [u8], pace: &Pace) -> Result<bool, LinkError> {
         let read = self.link.read(self.taken, &mut payload[self.taken..])?;
         if read > 0 {

@@ -33,7 +33,7 @@ impl<'a> Waiter<'a> {
     }
 
     /// Calls `poll` whenever it may have something new to see, until it is ready.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn block_on<T>(&mut self, mut poll: impl FnMut() -> Poll<T>) -> T {
         loop {
             let polled = poll();

@@ -87,9 +87,8 @@ impl Carrier<'_> {
         let mut bounce = self.prepare(region, self.posted.matched()).await?;
         let loan = Loan::new([region], &[&bounce.stream]);
         for (start, stretch) in stretches(&loan) {
-            // Nothing is copied here, but the last stretch must have left the memory.
             let mut staging = bounce.memory.begin();
-            staging.download(&bounce.stream, stretch, std::iter::empty(), stretch.bytes)?;
+            staging.claim(stretch.bytes);
             self.wait(|| staging.has_landed(stretch.bytes)).await?;
             self.posted.receive(start, staging.lend().1).await;
             let whole = [(0..stretch.bytes, 0)].into_iter();

@@ -29,22 +29,19 @@ impl Gpu {
         let output_end = task.output.total().min(ROUND_BYTES);
         let is_in_place =
             !task.has_input() && !matches!(task.shape, Shape::Broadcast(_) | Shape::Exchange);
-        let own_share = is_in_place.then_some(call.topology.me);
         for round in task.rounds(call.topology) {
             let mut source = host_input.begin();
             let mut target = host_output.begin();
-            source.download(
-                &self.comm,
-                input,
-                stretches(round.input, task.input.holders()),
-                input_end,
-            )?;
-            target.download(
-                &self.comm,
-                output,
-                stretches(round.output, own_share.into_iter()),
-                output_end,
-            )?;
+            if task.has_input() {
+                let shares = stretches(round.input, task.input.holders());
+                source.download(&self.comm, input, shares, input_end)?;
+            }
+            if is_in_place {
+                let own = stretches(round.output, [call.topology.me].into_iter());
+                target.download(&self.comm, output, own, output_end)?;
+            } else {
+                target.claim(output_end);
+            }
             let has_landed = || Ok(target.has_landed(output_end)? && source.has_landed(input_end)?);
             self.wait_for(call.channel, has_landed).await?;
 

@@ -104,6 +104,12 @@ impl Matching {
         self.open.insert(context);
     }
 
+    /// Whether no frame has come before its transfer.
+    #[inline]
+    pub fn holds_nothing(&self) -> bool {
+        self.unexpected.is_empty() && self.clearances.0.is_empty()
+    }
+
     pub fn close(&mut self, context: ContextId) {
         self.open.remove(&context);
         self.receives.forget(context);

@@ -5,6 +5,7 @@
 //! that is sure of its message answers as soon as it is posted, so an exchange takes a single hop.
 //! No frame ever waits on a link for a receive that has not been made.
 
+mod direct;
 mod frame;
 mod incoming;
 mod matching;
@@ -14,6 +15,7 @@ mod state;
 mod table;
 mod transfer;
 
+pub(super) use direct::{Exchange, Reached};
 pub(crate) use frame::Label;
 pub(super) use posted::Posted;
 pub(super) use table::Table;

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// The most that travels with its label.
-const EAGER_BYTES: usize = 64 << 10;
+pub(super) const EAGER_BYTES: usize = 64 << 10;
 /// The most that a peer may have to keep of messages for which it has no receive yet.
 const EAGER_ALLOWANCE: usize = 1 << 20;
 /// After this many frames of data, the other direction and the other peers get their turn.

@@ -4,7 +4,10 @@ use super::{
     matching::{Address, Arrival, Clearance, Match, Matching},
     transfer::{Failure, Half, Stage, Transfer, TransferId},
 };
-use crate::{net::LinkError, topology::ProcessId};
+use crate::{
+    net::LinkError,
+    topology::{ContextId, ProcessId},
+};
 use slotmap::SlotMap;
 use smallvec::SmallVec;
 use std::collections::VecDeque;
@@ -54,6 +57,8 @@ impl Peer {
 
 pub(super) struct State {
     pub transfers: SlotMap<TransferId, Transfer>,
+    /// An id whose transfer is empty, for the direct path to name.
+    spare: Option<TransferId>,
     pub matching: Matching,
     /// By process.
     pub peers: Box<[Peer]>,
@@ -71,6 +76,7 @@ impl State {
     pub fn new(processes: usize) -> Self {
         Self {
             transfers: SlotMap::default(),
+            spare: None,
             matching: Matching::default(),
             peers: (0..processes).map(|_| Peer::default()).collect(),
             active: Vec::new(),
@@ -99,12 +105,40 @@ impl State {
         }
     }
 
+    /// Whether no transfer is open, and nothing is waiting for one.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.transfers.len() == usize::from(self.spare.is_some()) && self.matching.holds_nothing()
+    }
+
+    #[inline]
+    pub fn spare_id(&mut self) -> TransferId {
+        let empty = || Transfer::new(ContextId::WORLD, None, None, false);
+        *self.spare.get_or_insert_with(|| self.transfers.insert(empty()))
+    }
+
+    /// Gives a transfer the spare id.
+    pub fn insert_as_spare(&mut self, transfer: Transfer) {
+        let id = self.spare_id();
+        self.spare = None;
+        self.transfers[id] = transfer;
+        self.enlist(id);
+    }
+
     #[inline]
     pub fn insert(&mut self, transfer: Transfer) -> TransferId {
-        let context = transfer.context;
-        let send = transfer.send.as_ref().map(|send| (send.peer, send.label.tag));
-        let receive = transfer.receive.as_ref().map(|receive| (receive.peer, receive.label.tag));
         let id = self.transfers.insert(transfer);
+        self.enlist(id);
+        id
+    }
+
+    /// Puts a new transfer into the queues.
+    fn enlist(&mut self, id: TransferId) {
+        let transfer = &self.transfers[id];
+        let context = transfer.context;
+        let send =
+            transfer.send.as_ref().map(|send| (send.peer, send.label.tag, send.is_announced));
+        let receive = transfer.receive.as_ref().map(|receive| (receive.peer, receive.label.tag));
         // The clearance goes first, so that it can share a system call with the message.
         if let Some((peer, tag)) = receive {
             *self.listeners(peer) += 1;
@@ -114,18 +148,19 @@ impl State {
                 Match::Waiting { may_clear: false } => {}
             }
         }
-        if let Some((peer, tag)) = send {
+        if let Some((peer, tag, is_announced)) = send {
             let state = self.activate(peer);
             state.listeners += 1;
             state.has_been_sent_to = true;
-            state.outbox.push_back(Outgoing::Announcement(id));
+            if !is_announced {
+                state.outbox.push_back(Outgoing::Announcement(id));
+            }
             if let Some(clearance) =
                 self.matching.post_send(Address { context, tag, peer: Some(peer) }, id)
             {
                 self.clear(id, clearance);
             }
         }
-        id
     }
 
     /// One that is not done leaves its id in the queues, where it is skipped. Its context has failed.

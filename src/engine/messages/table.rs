@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 use std::sync::Arc;
 
 pub(crate) struct Table {
-    links: Arc<Links>,
+    pub(super) links: Arc<Links>,
     pub(super) state: State,
 }
 

@@ -6,6 +6,7 @@ use super::{
     segment::{INLINE_BYTES, Receipts, SLOTS, Segment, Slot},
 };
 use crate::{
+    element::copy,
     net::LinkError,
     topology::GRAIN,
     transport::{Header, link::Link},
@@ -131,7 +132,7 @@ impl Fifo {
         // SAFETY: a reserved stretch lies inside its ring, and no reader looks at it.
         unsafe {
             let start = self.outgoing.rings[stretch.ring as usize].add(offset);
-            start.as_ptr().copy_from_nonoverlapping(payload.as_ptr(), payload.len());
+            copy(std::slice::from_raw_parts_mut(start.as_ptr(), payload.len()), payload);
         }
     }
 
@@ -181,7 +182,7 @@ impl Link for Fifo {
         self.ring_bytes as usize / 4
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, header: &Header, payload: &[u8], _: bool) -> Result<bool, LinkError> {
         assert!(payload.len() <= self.max_payload(), "a frame outgrew its FIFO");
         if !self.has_slot() {
@@ -201,7 +202,7 @@ impl Link for Fifo {
         Ok(true)
     }
 
-    #[inline]
+    #[inline(always)]
     fn peek(&mut self) -> Result<Option<Header>, LinkError> {
         let slot = self.incoming.slot(self.next);
         if !protocol::is_published(&slot.stamp, self.next) {
@@ -228,13 +229,13 @@ impl Link for Fifo {
         Ok(Some(header))
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(&mut self, offset: usize, rest: &mut [u8]) -> Result<usize, LinkError> {
-        rest.copy_from_slice(&self.payload()[offset..]);
+        copy(rest, &self.payload()[offset..]);
         Ok(rest.len())
     }
 
-    #[inline]
+    #[inline(always)]
     fn pop(&mut self) {
         let receipts = self.incoming.receipts();
         if let Some(Head { header, stretch: Some(Stretch { ring, start }), .. }) = self.head.take()

@@ -12,6 +12,7 @@ mod segment;
 mod votes;
 
 pub(super) use doorbell::Doorbell;
+pub(super) use fifo::Fifo;
 pub(crate) use node::can_share_memory;
 pub(super) use node::{NodeLinks, NodeMemory};
 pub(super) use segment::{Shape, VOTE_ENTRIES};

@@ -103,7 +103,7 @@ pub(super) const AWAKE: u64 = 0;
 
 /// After this, a process looks at its FIFOs once more, and may then sleep.
 pub(super) fn announce_sleep<W: Word>(word: &W, doorbell: u64) {
-    word.store(doorbell, Relaxed);
+    word.swap(doorbell, Relaxed);
     W::fence(SeqCst);
 }
 

@@ -1,0 +1,160 @@
+//! The direct path for the most common small blocking collectives inside a node.
+//!
+//! A call of a tenth of a microsecond does not survive a planner and a future. So this sends and
+//! takes the frames of the [`Direct`](crate::algorithms::Algorithm::Direct) algorithm by itself. If
+//! they do not all come at once, the usual path carries on, and skips the sends that have gone.
+
+use super::communicator::Communicator;
+use crate::{
+    algorithms::{Algorithm, select},
+    element::{Reduce, Reducer, copy},
+    op::{Bounds, Collective, Kind, Op, Signature},
+    topology::Rank,
+    transport::{NodeRound, Pace, Waiter},
+};
+
+/// How far the direct path has come with a call.
+pub(super) enum Reached {
+    End,
+    /// So many of its sends have gone.
+    Sends(usize),
+}
+
+impl Communicator {
+    #[inline(always)]
+    pub fn run_directly(&self, op: &mut Op, number: u64) -> Reached {
+        let is_observed = self.logged.is_some() || self.membership.job.trace().is_some();
+        let is_possible = self.topology.is_one_node() && self.topology.world_size() > 1;
+        if !is_possible
+            || is_observed
+            || op.buffers.is_on_device()
+            || self.membership.is_doomed(number)
+        {
+            return Reached::Sends(0);
+        }
+        let Some(signature) = self.direct_signature(op) else { return Reached::Sends(0) };
+        debug_assert!(self.usual_path_agrees(op, signature));
+
+        let pace = Pace::default();
+        let group = &self.membership.group;
+        let Some(mut round) = NodeRound::begin(group, signature.numbered(number), &pace) else {
+            return Reached::Sends(0);
+        };
+        self.membership.enter(number);
+        group.vote(number, false);
+        let reached =
+            self.exchange(op, &mut round).map_or(Reached::Sends(round.sent), |()| Reached::End);
+        drop(round);
+        Waiter::new(&group.links, &pace).publish();
+        reached
+    }
+
+    /// The signature of a call that is valid, and that takes the direct algorithm.
+    #[inline(always)]
+    fn direct_signature(&self, op: &Op) -> Option<Signature> {
+        let ranks = self.topology.world_size();
+        let sizes = &self.topology.sizes;
+        let input = op.buffers.input.map(|input| input.bytes);
+        let output = op.buffers.output.as_ref().map(|output| output.bytes);
+        let dtype = op.buffers.dtype();
+        let sign = |collective, bytes| Signature::new(collective).data(dtype, bytes);
+        match (op.kind, input, output) {
+            (Kind::Barrier, ..) => Some(Signature::new(Collective::Barrier)),
+            (&Kind::AllReduce(reduction), None, Some(bytes)) if bytes <= sizes.short => {
+                Reducer::new(dtype, reduction.op, ranks)?;
+                Some(self.checker.sign_reduction(Collective::AllReduce, dtype, bytes, reduction))
+            }
+            (&Kind::Broadcast { root }, Some(bytes), None)
+            | (&Kind::Broadcast { root }, None, Some(bytes))
+                if bytes <= sizes.chunk
+                    && root < ranks
+                    && input.is_some() == (root == self.topology.me.0) =>
+            {
+                Some(sign(Collective::Broadcast, bytes).root(root))
+            }
+            (Kind::AllGather, Some(each), Some(all))
+                if each <= sizes.chunk && all == each * ranks =>
+            {
+                Some(sign(Collective::AllGather, each))
+            }
+            (&Kind::ReduceScatter(reduction), Some(all), Some(each))
+                if each <= sizes.chunk && all == each * ranks =>
+            {
+                Reducer::new(dtype, reduction.op, ranks)?;
+                Some(self.checker.sign_reduction(Collective::ReduceScatter, dtype, all, reduction))
+            }
+            (Kind::AllToAll, Some(all), Some(same))
+                if all == same
+                    && all <= sizes.chunk * ranks
+                    && all.is_multiple_of(ranks * dtype.size()) =>
+            {
+                Some(sign(Collective::AllToAll, all))
+            }
+            _ => None,
+        }
+    }
+
+    fn usual_path_agrees(&self, op: &Op, signature: Signature) -> bool {
+        let mut bounds = Bounds::default();
+        let (usual, task) = self.checker.check(op.kind, &op.buffers, &mut bounds);
+        usual == signature
+            && task.is_ok_and(|task| select(&self.topology, &task) == Algorithm::Direct)
+    }
+
+    #[inline(always)]
+    fn exchange(&self, op: &mut Op, round: &mut NodeRound) -> Option<()> {
+        let topology = &self.topology;
+        let me = topology.me;
+        let ranks = topology.world_size();
+        let others = (1..ranks).map(|distance| topology.after(distance));
+        let dtype = op.buffers.dtype();
+        let (input, output) = op.buffers.on_host();
+        let share = |rank: Rank, each: usize| rank.0 * each..(rank.0 + 1) * each;
+        let (each, reduction) = match *op.kind {
+            Kind::AllReduce(reduction) => {
+                round.multicast(output)?;
+                (output.len(), Some(reduction))
+            }
+            Kind::Broadcast { root } => {
+                round.multicast(input)?;
+                let bytes = output.len();
+                return round.read_each(
+                    |from| if from.0 == root { bytes } else { 0 },
+                    |frames| {
+                        if root != me.0 {
+                            copy(output, frames.of(Rank(root)));
+                        }
+                    },
+                );
+            }
+            Kind::ReduceScatter(reduction) => {
+                let each = output.len();
+                others.clone().try_for_each(|to| round.send(to, &input[share(to, each)]))?;
+                copy(output, &input[share(me, each)]);
+                (each, Some(reduction))
+            }
+            Kind::AllToAll => {
+                let each = input.len() / ranks;
+                others.clone().try_for_each(|to| round.send(to, &input[share(to, each)]))?;
+                copy(&mut output[share(me, each)], &input[share(me, each)]);
+                (each, None)
+            }
+            // A barrier is an all-gather of nothing.
+            _ => {
+                round.multicast(input)?;
+                copy(&mut output[share(me, input.len())], input);
+                (input.len(), None)
+            }
+        };
+        let reducer = reduction.and_then(|reduction| Reducer::new(dtype, reduction.op, ranks));
+        round.read_each(
+            |_| each,
+            |frames| match reducer {
+                Some(reducer) => reducer.fold(output, me.0, ranks, |rank| frames.of(Rank(rank))),
+                None => {
+                    others.for_each(|from| copy(&mut output[share(from, each)], frames.of(from)))
+                }
+            },
+        )
+    }
+}

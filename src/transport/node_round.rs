@@ -1,0 +1,107 @@
+//! One frame to every other rank of a one-node context, and one from each, with the least overhead.
+//!
+//! It never waits for long and never fails. If anything is amiss it gives up, and a
+//! [`JobChannel`](super::JobChannel) carries on with the same frames.
+
+use super::{ChannelId, Group, Header, Pace, group::Neighbour, shm::NodeLinks};
+use crate::{op::Signature, topology::Rank};
+use std::sync::MutexGuard;
+
+pub(crate) struct NodeRound<'a> {
+    group: &'a Group,
+    /// Giving up the lock would wait for each store, instead of doing that while the others' come.
+    node: MutexGuard<'a, NodeLinks>,
+    pace: &'a Pace,
+    signature: Signature,
+    /// How many sends and multicasts have gone.
+    pub sent: usize,
+}
+
+impl<'a> NodeRound<'a> {
+    #[inline(always)]
+    pub(crate) fn begin(group: &'a Group, signature: Signature, pace: &'a Pace) -> Option<Self> {
+        Some(Self { group, node: group.links.memory()?.lock(), pace, signature, sent: 0 })
+    }
+
+    #[inline(always)]
+    fn id(&self) -> ChannelId {
+        ChannelId { context: self.group.id, call: self.signature.number }
+    }
+
+    #[inline(always)]
+    fn neighbour(&self, rank: Rank) -> &'a Neighbour {
+        &self.group.neighbours[rank.0 - usize::from(rank.0 > self.group.local_rank)]
+    }
+
+    #[inline(always)]
+    pub(crate) fn send(&mut self, to: Rank, frame: &[u8]) -> Option<()> {
+        let header = Header::collective(self.group.id, self.signature, frame.len());
+        let neighbour = self.neighbour(to);
+        self.node.links[neighbour.place]
+            .send(&header, frame, false, self.pace)
+            .ok()?
+            .then_some(())?;
+        self.note_sent(neighbour, frame);
+        self.sent += 1;
+        Some(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn multicast(&mut self, frame: &[u8]) -> Option<()> {
+        let neighbours = &*self.group.neighbours;
+        if let [only] = neighbours {
+            return self.send(only.rank, frame);
+        }
+        let header = Header::collective(self.group.id, self.signature, frame.len());
+        let places = neighbours.iter().map(|neighbour| neighbour.place);
+        self.node.multicast(places, &header, frame, self.pace).ok()?;
+        neighbours.iter().for_each(|neighbour| self.note_sent(neighbour, frame));
+        self.sent += 1;
+        Some(())
+    }
+
+    #[inline(always)]
+    fn note_sent(&self, to: &Neighbour, frame: &[u8]) {
+        self.pace.touch(to.place);
+        self.group.meters[to.rank.0].sent.add(frame.len());
+    }
+
+    /// Spins until every rank's frame has come, with the length that `len` gives for it. It then
+    /// lends `read` all of them, and takes them.
+    #[inline(always)]
+    pub(crate) fn read_each(
+        &mut self,
+        len: impl Fn(Rank) -> usize,
+        read: impl FnOnce(&Frames),
+    ) -> Option<()> {
+        let id = self.id();
+        let mut polls = self.group.links.direct_polls();
+        for Neighbour { rank, place, .. } in &self.group.neighbours {
+            let link = &mut self.node.links[*place];
+            let header = loop {
+                if let Some(header) = link.peek(id, self.pace).ok()? {
+                    break header;
+                }
+                polls = polls.checked_sub(1)?;
+            };
+            (header.signature() == self.signature && header.payload_len() == len(*rank))
+                .then_some(())?;
+        }
+        read(&Frames(self));
+        for Neighbour { rank, place, .. } in &self.group.neighbours {
+            self.node.links[*place].pop(id, self.pace);
+            self.group.meters[rank.0].received.add(len(*rank));
+        }
+        Some(())
+    }
+}
+
+/// A frame from each of the other ranks.
+pub(crate) struct Frames<'a, 'b>(&'b NodeRound<'a>);
+
+impl Frames<'_, '_> {
+    #[inline(always)]
+    pub(crate) fn of(&self, rank: Rank) -> &[u8] {
+        self.0.node.payload(self.0.neighbour(rank).place, self.0.id())
+    }
+}
