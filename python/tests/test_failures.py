@@ -212,6 +212,17 @@ def test_a_call_that_one_rank_refuses_is_a_mismatch_on_the_others(job):
     job(body)
 
 
+def test_a_refused_call_is_reported_as_the_call_that_it_was(job):
+    def body(rank):
+        if rank == 1:
+            with raises("broadcast has root 9"):
+                dist.broadcast(torch.zeros(4), group_src=9)
+        with raises(r"rank 1 \(.*\) called broadcast #\d+ \(refused there"):
+            dist.broadcast(torch.zeros(4), 0)
+
+    job(body)
+
+
 def test_a_forked_child_is_refused_and_harms_nothing(job):
     def body(rank):
         if rank == 0:

@@ -1,5 +1,6 @@
 """The ways to make a process group, and the methods that programs call on one directly."""
 
+import os
 from datetime import timedelta
 
 import pytest
@@ -158,3 +159,56 @@ def test_a_world_with_a_cuda_device_id_makes_a_mesh(job, gpu, tmp_path):
         assert_close(tensor.cpu(), data(rank, 3) + data(rank ^ 1, 3))
 
     job(body)
+
+
+def test_groups_add_no_thread_or_descriptor(job):
+    def held():
+        return [len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")]
+
+    def used_group(rank):
+        group = dist.new_group()
+        dist.all_reduce(tensor := data(rank, 3), group=group, async_op=True).wait()
+        assert_close(tensor, total(3))
+
+    def body(rank):
+        used_group(rank)
+        before = held()
+        for _ in range(100):
+            used_group(rank)
+        assert all(now <= then for now, then in zip(held(), before, strict=True))
+        dist.barrier()
+
+    job(body)
+
+
+def test_a_group_can_be_split(job):
+    def body(rank):
+        if VERSION < (2, 16):
+            # These versions split only a world that is bound to a GPU.
+            dist.group.WORLD.bound_device_id = torch.device("cuda", 0)
+        trio = dist.split_group(split_ranks=[[1, 2, 3]], group_desc="three")
+        if rank == 0:
+            assert trio is None or trio == dist.GroupMember.NON_GROUP_MEMBER
+            return
+        assert (dist.get_process_group_ranks(trio), trio.group_desc) == ([1, 2, 3], "three")
+        dist.all_reduce(tensor := data(rank, 3), group=trio)
+        assert_close(tensor, total(3) - data(0, 3))
+        part = dist.split_group(trio, [[0, 2], [1]])
+        dist.all_reduce(tensor := data(rank, 3), group=part)
+        assert_close(tensor, data(2, 3) if rank == 2 else data(1, 3) + data(3, 3))
+
+    def old_body(rank):
+        with pytest.raises(RuntimeError, match="not safe to split|does not support splitting"):
+            dist.split_group(split_ranks=[[1, 2, 3]])
+
+    job(body if VERSION >= (2, 9) else old_body)
+
+
+def test_a_rank_can_send_to_itself(on_each_device):
+    def body(rank):
+        group, copy = dist.group.WORLD, torch.zeros(5)
+        for work in [group.send([data(rank, 5)], rank, 0), group.recv([copy], rank, 0)]:
+            work.wait()
+        assert_close(copy, data(rank, 5))
+
+    on_each_device(body)

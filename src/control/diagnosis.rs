@@ -1,13 +1,16 @@
 //! Puts a cause into words.
 
-use super::message::{Cause, Loss};
+use super::{
+    message::{Cause, Loss},
+    process_set::ProcessSet,
+};
 use crate::{
     bootstrap::AddressTable,
     error::{Error, ErrorKind, listed},
     op::Signature,
     topology::ProcessId,
 };
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{HashMap, HashSet};
 
 /// The error of the call with this title, in a context of these members.
 pub(super) fn diagnose(
@@ -16,7 +19,7 @@ pub(super) fn diagnose(
     members: &[ProcessId],
     table: &AddressTable,
 ) -> Error {
-    let (names, limit) = (Names { members, table }, table.peer_timeout);
+    let (names, limit) = (Names::new(members, table), table.peer_timeout);
     let (kind, blamed, message) = match cause {
         &Cause::Lost(process, loss) => {
             let how = match loss {
@@ -90,7 +93,7 @@ pub(super) fn diagnose(
 
 /// The members that are not in a stalled call, and the same in words.
 pub(super) fn absentees(
-    present: &[ProcessId],
+    present: &ProcessSet,
     members: &[ProcessId],
     table: &AddressTable,
 ) -> (Vec<ProcessId>, String) {
@@ -99,20 +102,24 @@ pub(super) fn absentees(
         members.iter().filter(|process| !present.contains(process)).copied().collect();
     let words = match missing.is_empty() {
         true => "every rank entered it, but no data moved: check the links and the GPUs".into(),
-        false => format!("{} never entered it", Names { members, table }.each(&missing)),
+        false => format!("{} never entered it", Names::new(members, table).each(&missing)),
     };
     (missing, words)
 }
 
 pub(super) struct Names<'a> {
-    pub members: &'a [ProcessId],
-    pub table: &'a AddressTable,
+    ranks: HashMap<ProcessId, usize>,
+    table: &'a AddressTable,
 }
 
-impl Names<'_> {
+impl<'a> Names<'a> {
+    pub fn new(members: &[ProcessId], table: &'a AddressTable) -> Self {
+        Self { ranks: members.iter().copied().zip(0..).collect(), table }
+    }
+
     /// A process's rank in the context.
     fn place(&self, process: ProcessId) -> usize {
-        self.members.iter().position(|&member| member == process).unwrap_or(process.0)
+        self.ranks.get(&process).copied().unwrap_or(process.0)
     }
 
     /// `rank 5 (10.0.0.9:40112)`
@@ -128,10 +135,9 @@ impl Names<'_> {
     }
 
     /// Who made which call, the fewest first. All but the largest side are blamed.
-    fn sides(&self, calls: &[(ProcessId, Signature)], title: &str) -> (Vec<ProcessId>, String) {
-        let mut by_call = BTreeMap::<Signature, Vec<ProcessId>>::new();
-        calls.iter().for_each(|&(process, call)| by_call.entry(call).or_default().push(process));
-        let mut sides: Vec<_> = by_call.into_iter().collect();
+    fn sides(&self, calls: &[(Signature, ProcessSet)], title: &str) -> (Vec<ProcessId>, String) {
+        let sides = calls.iter().map(|(call, processes)| (*call, Vec::from_iter(processes.iter())));
+        let mut sides: Vec<_> = sides.filter(|(_, ranks)| !ranks.is_empty()).collect();
         sides.iter_mut().for_each(|(_, ranks)| ranks.sort_by_key(|&process| self.place(process)));
         sides.sort_by_key(|(_, ranks)| (ranks.len(), std::cmp::Reverse(self.place(ranks[0]))));
         let alike = sides.iter().all(|(call, _)| call.title() == title);

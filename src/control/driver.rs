@@ -216,7 +216,7 @@ impl Driver {
             Command::Connect(peer) => self.dial(Purpose::Link, peer),
             Command::Propose(record) => self.handle(Input::Propose(record)),
             Command::WarnOfCall(context, from_call, waited) => {
-                let cause = Cause::Stalled { present: vec![self.me], waited };
+                let cause = Cause::stalled(self.me, waited);
                 self.handle(Input::Inquire(AbortRecord { context, from_call, cause }));
             }
             Command::WarnOfMessage(context, warning, peer) => {

@@ -53,7 +53,7 @@ pub(super) async fn warn(
     mut warning: String,
     awaited: Vec<ProcessId>,
 ) {
-    let names = Names { members: &members, table: &shared.table };
+    let names = Names::new(&members, &shared.table);
     let me = shared.links.me;
     for process in awaited.into_iter().filter(|&process| process != me).take(MAX_ASKED) {
         if let Some(waits) = inquire(&token, &shared.table, me, process).await {

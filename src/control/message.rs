@@ -1,12 +1,13 @@
 //! What the leader and its followers say to each other. Any change here needs a new version in
 //! `net/handshake.rs`.
 
+use super::process_set::ProcessSet;
 use crate::{
     op::Signature,
     topology::{ContextId, ProcessId},
 };
 use serde::{Deserialize, Serialize};
-use std::time::Duration;
+use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
 /// From a process to the leader.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -29,8 +30,19 @@ pub(super) enum Directive {
     /// The answer to an inquiry.
     Roll(AbortRecord),
     Fact(Fact),
+    Batch(Batch),
     /// Asks the context's members for their status.
     Ask(ContextId),
+}
+
+/// Many departures and losses at once.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Batch {
+    /// Who has left, by the context, its number of members, and the calls that they had entered.
+    pub departures: Vec<((ContextId, usize, u64), ProcessSet)>,
+    /// For those of them whose messages have sent the follower frames, how many.
+    pub frames: Vec<(ContextId, ProcessId, u64)>,
+    pub losses: Vec<(Loss, ProcessSet)>,
 }
 
 /// Where a process stands in one context.
@@ -58,7 +70,7 @@ pub(super) enum Fact {
     Failed(AbortRecord),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) enum Loss {
     /// It dropped the context, or exited, and said so.
     Left,
@@ -102,12 +114,35 @@ pub(super) enum Cause {
         by: Option<ProcessId>,
         waited: Duration,
     },
-    Mismatch(Vec<(ProcessId, Signature)>),
+    /// Each call that was made, and by whom.
+    Mismatch(Vec<(Signature, ProcessSet)>),
     /// The text follows the process's name.
     Disagreement(ProcessId, String),
     /// The call made no progress for `waited`, with these processes in it.
     Stalled {
-        present: Vec<ProcessId>,
+        present: ProcessSet,
         waited: Duration,
     },
+}
+
+/// Of more sides than this in a mismatch, only the largest are told.
+const MAX_SIDES: usize = 64;
+
+impl Cause {
+    pub fn mismatch(calls: impl IntoIterator<Item = (ProcessId, Signature)>) -> Self {
+        let mut by_call = BTreeMap::<_, Vec<_>>::new();
+        for (process, call) in calls {
+            by_call.entry(call).or_default().push(process);
+        }
+        let mut sides = Vec::from_iter(by_call);
+        sides.sort_by_key(|(_, processes)| Reverse(processes.len()));
+        sides.truncate(MAX_SIDES);
+        Self::Mismatch(
+            sides.into_iter().map(|(call, all)| (call, all.into_iter().collect())).collect(),
+        )
+    }
+
+    pub fn stalled(only: ProcessId, waited: Duration) -> Self {
+        Self::Stalled { present: [only].into_iter().collect(), waited }
+    }
 }

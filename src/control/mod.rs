@@ -17,6 +17,7 @@ mod inquiry;
 mod job;
 mod membership;
 mod message;
+mod process_set;
 mod protocol;
 mod quorum;
 mod settlement;

@@ -122,15 +122,13 @@ fn cause(membership: &Membership, trouble: Trouble, call: Signature) -> Cause {
             Some((_, process, loss)) => Cause::Lost(process, loss),
             None => Cause::Lost(me, Loss::Closed),
         },
-        Trouble::Mismatch(peer, theirs) => {
-            Cause::Mismatch(vec![(me, call), (process(peer), theirs)])
-        }
+        Trouble::Mismatch(peer, theirs) => Cause::mismatch([(me, call), (process(peer), theirs)]),
         Trouble::Disagreement(peer, sides) => Cause::Disagreement(process(peer), sides),
         Trouble::Local(reason) => Cause::Broken { process: me, reason },
         Trouble::Aborted(reason) => {
             Cause::Aborted { process: me, reason: reason.chars().take(MAX_REASON).collect() }
         }
-        Trouble::TimedOut(waited) => Cause::Stalled { present: vec![me], waited },
+        Trouble::TimedOut(waited) => Cause::stalled(me, waited),
         Trouble::Unanswered(peer, waited) => {
             Cause::Unanswered { process: me, by: peer.map(process), waited }
         }

@@ -92,3 +92,20 @@ fn stray_bytes_never_make_an_invalid_bool() {
     Bytes::new(&mut values).0.copy_from_slice(&[0, 1, 0xfe]);
     assert_eq!(cast_slice::<_, u8>(&values), [0, 1, 1]);
 }
+
+#[test]
+fn the_copying_loop_is_right_at_any_length_and_alignment() {
+    let mut rng = fastrand::Rng::with_seed(4);
+    let source: Vec<u8> = (0..1000).map(|_| rng.u8(1..)).collect();
+    for isa in Isa::available() {
+        for _ in 0..2000 {
+            let [from, to, len] = [rng.usize(..130), rng.usize(..130), rng.usize(..800)];
+            let mut target = vec![0; 1000];
+            super::copy::copy_in_loop(isa, &mut target[to..][..len], &source[from..][..len]);
+            assert_eq!(
+                target,
+                [&vec![0; to], &source[from..][..len], &vec![0; 1000 - to - len]].concat()
+            );
+        }
+    }
+}

@@ -174,11 +174,11 @@ impl Supervisor {
         }
         let deserter = awaited.iter().find_map(|one| deserter(membership, one.peer, &frames_read));
         self.check_loss(deserter, &look, pace)?;
+        membership.note_waiting_message(first, look.now);
         // A probe waits for as long as its caller likes, and a server may do so all day.
         if first.title == "probe" {
             return Ok(());
         }
-        membership.note_waiting_message(first, look.now);
         if self.is_warning_due(membership, &look) {
             membership.warn_of_message(first, look.idle);
         }

@@ -19,6 +19,7 @@ mod reshard;
 mod resources;
 mod results;
 mod running;
+mod sharing;
 mod soak;
 mod started;
 mod starting;

@@ -104,6 +104,81 @@ fn a_server_probes_and_takes_any_sender_while_they_leave_one_by_one() {
 }
 
 #[test]
+fn a_rank_can_send_to_itself() {
+    let job = Job::of(|ctx| {
+        let me = ctx.rank();
+        for len in [0, 5, LARGE] {
+            let own = input::<i16>(me, len);
+            let mut copy = vec![0; len];
+            ctx.send_recv(&own, me, &mut copy, me)?;
+            let sent = ctx.start_send_tagged(copy, me, 3);
+            assert_eq!(ctx.probe(me, None, Duration::MAX)?.map(|envelope| envelope.len), Some(len));
+            assert!(ctx.start_recv_tagged(vec![0; len], None, 3).wait()? == (own, me));
+            sent.wait()?;
+        }
+        ctx.barrier()
+    });
+    job.on(&[1]).succeeds();
+    job.on(&[2, 1]).succeeds();
+}
+
+#[test]
+fn thousands_of_open_receives_each_get_their_own_message() {
+    let job = Job::of(|ctx| {
+        let peer = ctx.rank() ^ 1;
+        // Every fifth takes any sender, so it and those behind it cannot be cleared in advance.
+        let start = |i: u64| {
+            ctx.start_recv_tagged([0], Some(peer).filter(|_| !i.is_multiple_of(5)), i % 1001)
+        };
+        let receives: Vec<_> = (0..4004).map(start).collect();
+        for tag in (0..1001).rev() {
+            (0..4).try_for_each(|turn| ctx.send_tagged(&[turn * 1001 + tag], peer, tag))?;
+        }
+        for (receive, i) in receives.into_iter().zip(0..) {
+            assert_eq!(receive.wait()?, ([i], peer));
+        }
+        Ok(())
+    });
+    job.on(&[2]).succeeds();
+    job.on(&[1, 1]).succeeds();
+}
+
+#[test]
+fn a_send_ends_only_once_its_receive_has_been_made() {
+    let job = Job::of(|ctx| {
+        if ctx.rank() == 0 {
+            let send = ctx.start_send([1], 1);
+            ctx.barrier()?;
+            assert!(!send.ends_within(Duration::from_millis(50)));
+            return ctx.barrier().and_then(|()| Ok(send.wait().map(drop)?));
+        }
+        assert!(ctx.probe(0, 0, Duration::MAX)?.is_some());
+        ctx.barrier().and_then(|()| ctx.barrier())?;
+        ctx.recv(&mut [0], 0)
+    });
+    job.on(&[2]).succeeds();
+    job.on(&[1, 1]).succeeds();
+}
+
+#[test]
+fn a_message_arrives_although_its_sender_has_dropped_the_group_since() {
+    let job = Job::of(|ctx| {
+        for _ in 0..20 {
+            let group = ctx.group(&[0, 1])?;
+            if ctx.rank() == 1 {
+                group.send(&input::<u8>(1, LARGE), 0)?;
+                continue;
+            }
+            assert!(group.start_recv(vec![0; LARGE], 1).wait()? == input::<u8>(1, LARGE));
+            let error = group.recv(&mut [0], 1).unwrap_err();
+            assert_eq!((error.kind(), error.ranks()), (ErrorKind::RankLost, &[1][..]), "{error}");
+        }
+        check_sum(&ctx)
+    });
+    job.on(&[1, 1]).succeeds();
+}
+
+#[test]
 fn a_bad_peer_is_refused_and_the_context_stays_usable() {
     Job::of(|ctx| {
         let other = ctx.rank() ^ 1;

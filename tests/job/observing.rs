@@ -55,3 +55,18 @@ fn the_timeline_is_one_json_file_with_every_ranks_calls_and_stages() {
     }
     job.on(&[1]).with("TIERCE_TRACE", files[0].display()).fails_with(&["TIERCE_TRACE is"]);
 }
+
+#[test]
+fn the_debug_log_tells_what_was_decided_and_why() {
+    let job = Job::of(|ctx| (0..3).try_for_each(|_| check_sum(&ctx)));
+    let log = job.with("TIERCE_LOG", "debug").succeeds().remove(0);
+    for expected in [
+        "takes RecursiveDoubling for all_reduce on 3 × i32 with Sum, since it is so small",
+        "takes Ring for all_reduce on 100003 × i32 with Sum, since it is large",
+        "takes chunks of 65536 bytes",
+        "linked to rank 2 (127.0.0.2:",
+        "linked to this node through rank 0's memory",
+    ] {
+        assert_eq!(log.matches(expected).count(), 1, "{expected}: {log}");
+    }
+}

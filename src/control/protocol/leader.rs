@@ -1,6 +1,7 @@
 //! The side of the protocol that the lowest live process plays.
 
 use super::{
+    batch::Batches,
     events::{Output, Periods},
     facts::Facts,
 };
@@ -16,6 +17,10 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 const ASK_AT: u32 = 1;
 /// The age at which a case is decided, whoever is still unheard.
 const DECIDE_AT: u32 = 4;
+
+/// In each tick, departures and losses are announced one by one until that has taken this many
+/// directives. The rest wait for the next tick. So the first news of a fault is never late.
+const DIRECTIVES_PER_TICK: usize = 16_384;
 
 type Said = VecDeque<Output>;
 
@@ -57,17 +62,16 @@ impl Case {
                 let answers = answers
                     .iter()
                     .filter_map(|(&process, status)| Some((process, status.slept_in?)));
-                sides.extend(answers.filter(|(_, signature)| signature.number == call));
-                sides.sort();
-                sides.dedup_by_key(|side| side.0);
+                let mut calls: BTreeMap<_, _> =
+                    answers.filter(|(_, theirs)| theirs.number == call).collect();
+                for (theirs, processes) in &*sides {
+                    calls.extend(processes.iter().map(|process| (process, *theirs)));
+                }
+                record.cause = Cause::mismatch(calls);
             }
             Cause::Stalled { present, .. } => {
-                present.extend(
-                    answers
-                        .iter()
-                        .filter(|(_, status)| status.entered > call)
-                        .map(|(process, _)| process),
-                );
+                let entered = answers.iter().filter(|(_, status)| status.entered > call);
+                *present = entered.map(|(&process, _)| process).chain(present.iter()).collect();
             }
             _ => {}
         }
@@ -89,7 +93,16 @@ pub(super) struct Leader {
     office: Option<u32>,
     ticks: u32,
     followers: Vec<Follower>,
+    /// Every follower before this one has reported or is gone.
+    accounted: usize,
+    /// Whether every follower had been heard from lately, at the last tick.
+    are_all_well: bool,
+    me: ProcessId,
     facts: Facts,
+    /// The facts that wait for the next batch.
+    unannounced: Vec<Fact>,
+    /// What announcing facts one by one has taken in this tick.
+    directives: usize,
     cases: VecDeque<Case>,
     inquiries: VecDeque<Case>,
     /// For each context, the latest call that a process was seen to sleep in, and how long ago.
@@ -97,13 +110,18 @@ pub(super) struct Leader {
 }
 
 impl Leader {
-    pub fn new(world_size: usize, periods: Periods) -> Self {
+    pub fn new(me: ProcessId, world_size: usize, periods: Periods) -> Self {
         Self {
             periods,
             office: None,
             ticks: 0,
             followers: vec![Follower::default(); world_size],
+            accounted: 0,
+            are_all_well: false,
+            me,
             facts: Facts::new(world_size),
+            unannounced: Vec::new(),
+            directives: 0,
             cases: VecDeque::new(),
             inquiries: VecDeque::new(),
             sightings: HashMap::with_capacity(1),
@@ -111,21 +129,19 @@ impl Leader {
     }
 
     pub fn is_calm(&self) -> bool {
-        let is_well = |(process, follower): (usize, &Follower)| {
-            follower.attached && follower.silence <= 2 * self.periods.beat
-                || self.facts.is_gone(ProcessId(process))
-        };
-        let has_cases = self.cases.len() + self.inquiries.len() > 0;
-        !has_cases && (self.office.is_none() || self.followers.iter().enumerate().all(is_well))
+        let is_busy = self.cases.len() + self.inquiries.len() + self.unannounced.len() > 0;
+        !is_busy && (self.office.is_none() || self.are_all_well)
     }
 
-    pub fn take_office(&mut self, me: ProcessId, known: &Facts, said: &mut Said) {
+    pub fn take_office(&mut self, known: &Facts, said: &mut Said) {
+        let me = self.me;
         self.office = Some(0);
         self.followers[me.0].attached = true;
         said.extend(self.facts.all().map(|fact| Output::Directive(me, Directive::Fact(fact))));
         known.all().for_each(|fact| self.settle(fact, said));
         // A process that the others have given up was just dismissed, but must still hear itself.
         self.followers[me.0].attached = true;
+        self.announce_batch(said);
         if me.0 > 0 {
             self.probe(said);
         }
@@ -133,6 +149,9 @@ impl Leader {
 
     /// `known` is what this process's member knows, which is more while the leader is not in office.
     pub fn attach(&mut self, process: ProcessId, known: &Facts, said: &mut Said) {
+        // The newcomer is told all facts here, and must not be told some of them again.
+        self.announce_batch(said);
+        self.accounted = self.accounted.min(process.0);
         let loss = self.facts.loss(process).or(known.loss(process));
         let facts = self.facts.all().chain(loss.map(|loss| Fact::Gone(process, loss)));
         said.extend(
@@ -177,6 +196,8 @@ impl Leader {
 
     pub fn tick(&mut self, said: &mut Said) {
         self.ticks = self.ticks.wrapping_add(1);
+        self.directives = 0;
+        self.announce_batch(said);
         if self.ticks.is_multiple_of(self.periods.beat) {
             self.broadcast(&Directive::Beat, said);
         }
@@ -221,9 +242,12 @@ impl Leader {
     }
 
     fn count_silence(&mut self, said: &mut Said) {
+        self.are_all_well = true;
         for process in (0..self.followers.len()).map(ProcessId) {
             let follower = &mut self.followers[process.0];
             follower.silence = follower.silence.saturating_add(1);
+            let is_well = follower.attached && follower.silence <= 2 * self.periods.beat;
+            self.are_all_well &= is_well || self.facts.is_gone(process);
             if follower.silence > self.periods.patience {
                 self.settle(Fact::Gone(process, Loss::Silent), said);
             }
@@ -243,7 +267,7 @@ impl Leader {
         let Some(theirs) = status.slept_in else { return };
         match self.sightings.get(&context) {
             Some(&(process, seen, _)) if seen.number == theirs.number && seen != theirs => {
-                let cause = Cause::Mismatch(vec![(process, seen), (from, theirs)]);
+                let cause = Cause::mismatch([(process, seen), (from, theirs)]);
                 self.open_case(AbortRecord { context, from_call: seen.number, cause });
             }
             Some((_, seen, _)) if seen.number > theirs.number => {}
@@ -264,15 +288,14 @@ impl Leader {
     /// A new leader first waits for its followers. They may know an earlier cause, and one that came
     /// after this process had failed and exited would blame that exit.
     fn decide_cases(&mut self, said: &mut Said) {
-        let accounted = |leader: &Self| {
-            leader
-                .followers
-                .iter()
-                .enumerate()
-                .all(|(process, f)| f.has_reported || leader.facts.is_gone(ProcessId(process)))
-        };
+        while let Some(follower) = self.followers.get(self.accounted)
+            && (follower.has_reported || self.facts.is_gone(ProcessId(self.accounted)))
+        {
+            self.accounted += 1;
+        }
         while let Some(case) = self.cases.front()
-            && (case.age >= DECIDE_AT || !case.needs_answers() && accounted(self))
+            && (case.age >= DECIDE_AT
+                || !case.needs_answers() && self.accounted == self.followers.len())
             && let Some(case) = self.cases.pop_front()
         {
             self.settle(Fact::Failed(case.decide()), said);
@@ -280,20 +303,45 @@ impl Leader {
     }
 
     fn settle(&mut self, fact: Fact, said: &mut Said) {
-        if self.facts.add(&fact) {
+        if !self.facts.add(&fact) {
+            return;
+        }
+        // The leader may exit as soon as it has left, or has heard of a failure.
+        let is_urgent = match fact {
+            Fact::Failed(_) => true,
+            Fact::Left { process, .. } | Fact::Gone(process, _) => process == self.me,
+        };
+        if is_urgent || self.unannounced.is_empty() && self.directives < DIRECTIVES_PER_TICK {
+            self.announce_batch(said);
+            self.directives += self.followers.len();
             self.broadcast(&Directive::Fact(fact.clone()), said);
+        } else {
             if let Fact::Gone(process, _) = fact {
-                self.followers[process.0].attached = false;
-                said.push_back(Output::Dismiss(process));
+                said.push_back(Output::Directive(process, Directive::Fact(fact.clone())));
             }
+            self.unannounced.push(fact.clone());
+        }
+        if let Fact::Gone(process, _) = fact {
+            self.followers[process.0].attached = false;
+            said.push_back(Output::Dismiss(process));
+        }
+    }
+
+    fn announce_batch(&mut self, said: &mut Said) {
+        if !self.unannounced.is_empty() {
+            let mut batches = Batches::of(std::mem::take(&mut self.unannounced));
+            said.extend(
+                self.attached()
+                    .map(|to| Output::Directive(to, Directive::Batch(batches.for_follower(to)))),
+            );
         }
     }
 
     fn broadcast(&self, directive: &Directive, said: &mut Said) {
-        let attached =
-            (0..self.followers.len()).filter(|&process| self.followers[process].attached);
-        said.extend(
-            attached.map(|process| Output::Directive(ProcessId(process), directive.clone())),
-        );
+        said.extend(self.attached().map(|to| Output::Directive(to, directive.clone())));
+    }
+
+    fn attached(&self) -> impl Iterator<Item = ProcessId> {
+        (0..self.followers.len()).filter(|&process| self.followers[process].attached).map(ProcessId)
     }
 }

@@ -1,6 +1,7 @@
 //! The side of the protocol that every process plays.
 
 use super::{
+    batch::unpack,
     events::{Calls, Output, Periods},
     facts::Facts,
 };
@@ -122,6 +123,11 @@ impl Member {
         self.silence = 0;
         match directive {
             Directive::Fact(fact) => self.learn(fact, calls, said),
+            Directive::Batch(batch) => {
+                for fact in unpack(&batch, self.me) {
+                    self.learn(fact, calls, said);
+                }
+            }
             Directive::Ask(context) if self.contexts.contains_key(&context) => {
                 said.push_back(Output::Report(Report::Status(context, calls.status(context))));
             }

@@ -7,10 +7,13 @@
 //! Time is counted in ticks. A process that was suspended misses them, and so accuses nobody.
 #![forbid(unsafe_code)]
 
+mod batch;
 mod events;
 mod facts;
 mod leader;
 mod member;
+#[cfg(test)]
+mod scale_tests;
 #[cfg(test)]
 mod simulation;
 #[cfg(test)]
@@ -47,7 +50,7 @@ impl Protocol {
         // Silence is counted from the last beat, which may be a period before the silence began.
         let periods = Periods { beat, patience: ticks.max(2).saturating_add(beat) };
         let (member, leader) =
-            (Member::new(me, world_size, periods), Leader::new(world_size, periods));
+            (Member::new(me, world_size, periods), Leader::new(me, world_size, periods));
         let said = VecDeque::from([Output::Follow(ProcessId(0)), Output::Report(Report::Beat)]);
         let mut protocol = Self { me, member, leader, said, outputs: VecDeque::new() };
         protocol.route(calls);
@@ -101,7 +104,7 @@ impl Protocol {
                 }
                 Output::Follow(process) if process == *me => {
                     outputs.push_back(output);
-                    leader.take_office(*me, member.facts(), said);
+                    leader.take_office(member.facts(), said);
                 }
                 Output::Gone(process) => {
                     outputs.push_back(output);

@@ -76,7 +76,7 @@ fn heartbeats_reveal_calls_that_share_no_link() {
             (0..cluster.size()).map(|r| (ProcessId(r), call(ProcessId(r)))).collect();
         sides.iter().for_each(|&(process, call)| cluster.sleep_in(process, call));
         cluster.run_ticks(30);
-        let mismatch = Cause::Mismatch(sides);
+        let mismatch = Cause::mismatch(sides);
         assert!(cluster.causes().all(|cause| cause == Some(&mismatch)), "{cluster:?}");
     });
 }
