@@ -176,7 +176,7 @@ mod tests {
         let mut root = Root::new(applicant(0));
         (1..ranks.len())
             .for_each(|r| root.admit(applicant(r), ranks[r].1.parse().unwrap()).unwrap());
-        root.peers().iter().map(|seat| seat.address.ip().to_string()).collect()
+        root.peers().iter().map(|peer| peer.address.ip().to_string()).collect()
     }
 
     #[test]

@@ -1,9 +1,8 @@
 //! What a source folder holds. Links are followed, so that the target stands on its own.
 
 use super::{
-    bad,
+    errors::{bad, unreadable},
     output::{Output, Part},
-    unreadable,
 };
 use crate::Result;
 use std::{

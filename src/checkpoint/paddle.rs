@@ -1,13 +1,12 @@
 //! A folder in which Paddle has saved a classifier whose last layer is split by columns.
 
 use super::{
-    bad,
+    errors::{bad, unreadable},
     listing::{Found, Listing},
     meta::{self, Meta},
     output::{Output, Part, are_equal},
     paddle_tensor::Header,
     split::{Split, check_ranks, counted, leaves_none_empty, share},
-    unreadable,
 };
 use crate::Result;
 use std::{

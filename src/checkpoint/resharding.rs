@@ -1,12 +1,11 @@
 //! Checks a source and a target, and then writes the target beside its place and moves it there.
 
 use super::{
-    bad,
+    errors::{bad, unreadable},
     listing::{Found, Listing},
     output::Output,
     paddle, shard_folder,
     split::{MAX_RANKS, counted},
-    unreadable,
 };
 use crate::{
     Error, ErrorKind, Result,

@@ -1,9 +1,8 @@
 //! One rank's file in a folder of safetensors shards.
 
 use super::{
-    bad,
+    errors::{bad, unreadable},
     split::{MAX_RANKS, share},
-    unreadable,
 };
 use crate::{
     Element, Error, Result,

@@ -1,12 +1,11 @@
 //! A folder of safetensors shards, as `Shard` saves them.
 
 use super::{
-    bad,
+    errors::{bad, unreadable},
     listing::{Found, Listing},
     output::{Output, Part, are_equal},
     shard::{Contents, file_name},
     split::{Split, check_ranks, counted, share},
-    unreadable,
 };
 use crate::{Result, files::Tensor};
 use std::{collections::BTreeMap, path::Path, sync::Arc};

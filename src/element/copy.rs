@@ -7,8 +7,8 @@ use std::sync::LazyLock;
 const LIBRARY_BYTES: usize = 1 << 10;
 const BLOCK: usize = 128;
 
-/// As `copy_from_slice`. For large copies the C library uses `rep movsb`. That is the fastest way on
-/// Intel's processors, but on AMD's it is up to five times slower than a loop at some alignments.
+/// As `copy_from_slice`. For large copies the C library uses `rep movsb`, which is usually the fastest
+/// way. On AMD's Zen 3 it takes up to five times as long as a loop, at the alignments that `malloc` gives.
 #[inline]
 pub(crate) fn copy(target: &mut [u8], source: &[u8]) {
     if source.len() > LIBRARY_BYTES && *PREFERS_LOOP {
@@ -18,9 +18,11 @@ pub(crate) fn copy(target: &mut [u8], source: &[u8]) {
     }
 }
 
-/// Only AMD's processors have SSE4a.
+/// Only AMD's processors have SSE4a, and they have had AVX-512 since Zen 4.
 #[cfg(target_arch = "x86_64")]
-static PREFERS_LOOP: LazyLock<bool> = LazyLock::new(|| std::is_x86_feature_detected!("sse4a"));
+static PREFERS_LOOP: LazyLock<bool> = LazyLock::new(|| {
+    std::is_x86_feature_detected!("sse4a") && !std::is_x86_feature_detected!("avx512f")
+});
 #[cfg(not(target_arch = "x86_64"))]
 static PREFERS_LOOP: LazyLock<bool> = LazyLock::new(|| false);
 

@@ -1,4 +1,4 @@
-//! Launching on several hosts, through a stand-in for ssh. `launchers.rs` uses the real one.
+//! Launching on several hosts, through a mock of ssh. `launchers.rs` uses the real one.
 #![cfg(feature = "cli")]
 
 use crate::{

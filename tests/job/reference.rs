@@ -3,7 +3,7 @@
 use tierce::{Element, ReduceOp, ReduceOp::*, bf16, f16};
 
 pub const OPS: [ReduceOp; 8] = [Sum, Prod, Min, Max, Avg, BitAnd, BitOr, BitXor];
-/// Inputs repeat after this many elements. It is prime, so a misplaced piece shows.
+/// Inputs repeat after this many elements. It is prime, so a misplaced chunk shows.
 const PERIOD: usize = 509;
 
 /// Runs a generic function for each element type.

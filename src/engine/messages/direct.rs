@@ -1,11 +1,13 @@
-//! The direct path for a small blocking message inside a node, while no other message is open.
+//! The direct path for a small blocking message inside a node.
 //!
 //! It sends the same frames as any transfer, and takes the answers if they come at once. Anything
 //! else is left to the table, which carries on from the point reached.
 
 use super::{
     frame::{Frame, Label},
+    matching::Address,
     outgoing::EAGER_BYTES,
+    state::State,
     table::Table,
     transfer::{Transfer, TransferId},
 };
@@ -33,6 +35,24 @@ pub(crate) struct Reached {
 }
 
 impl Exchange<'_> {
+    /// Whether no other transfer has frames that must go, or come, before this one's.
+    #[inline]
+    fn is_first_in_line(&self, state: &State) -> bool {
+        let address = |peer, label: Label| Address {
+            context: self.context,
+            tag: label.tag,
+            peer: Some(peer),
+        };
+        let is_quiet = |peer: ProcessId| !state.peers[peer.0].has_output();
+        let may_send = |&(peer, label, _): &(ProcessId, Label, _)| {
+            is_quiet(peer) && state.matching.is_next_to_send(address(peer, label))
+        };
+        self.send.as_ref().is_none_or(may_send)
+            && self.receive.as_ref().is_none_or(|&(peer, label, _)| {
+                is_quiet(peer) && state.matching.is_next_to_receive(address(peer, label))
+            })
+    }
+
     #[inline]
     fn is_listening_to(&self, peer: ProcessId) -> bool {
         self.send.as_ref().is_some_and(|send| send.0 == peer && !self.reached.is_cleared)
@@ -88,7 +108,7 @@ impl Table {
             exchange.send.as_ref().map(|send| send.0),
         ];
         let bytes = exchange.send.as_ref().map_or(0, |send| send.1.bytes);
-        if !state.is_idle() || bytes > EAGER_BYTES.min(links.fifo_bytes() / 4) {
+        if !exchange.is_first_in_line(state) || bytes > EAGER_BYTES.min(links.fifo_bytes() / 4) {
             return false;
         }
         let Some(mut node) = links.shared_with(peers.into_iter().flatten()) else { return false };

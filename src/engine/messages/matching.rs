@@ -104,10 +104,19 @@ impl Matching {
         self.open.insert(context);
     }
 
-    /// Whether no frame has come before its transfer.
+    /// Whether the next message from `address` is sure to be that of a receive posted now.
     #[inline]
-    pub fn holds_nothing(&self) -> bool {
-        self.unexpected.is_empty() && self.clearances.0.is_empty()
+    pub fn is_next_to_receive(&self, address: Address) -> bool {
+        let Address { context, tag, peer } = address;
+        self.receives.ends(address).is_none()
+            && self.receives_from_any.ends(Address { peer: None, ..address }).is_none()
+            && (self.unexpected.is_empty() || self.peek(context, peer, Some(tag)).is_none())
+    }
+
+    /// Whether the next clearance from `address` is sure to be that of a send posted now.
+    #[inline]
+    pub fn is_next_to_send(&self, address: Address) -> bool {
+        self.sends.ends(address).is_none() && self.clearances.ends(address).is_none()
     }
 
     pub fn close(&mut self, context: ContextId) {

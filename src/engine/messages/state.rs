@@ -105,12 +105,6 @@ impl State {
         }
     }
 
-    /// Whether no transfer is open, and nothing is waiting for one.
-    #[inline]
-    pub fn is_idle(&self) -> bool {
-        self.transfers.len() == usize::from(self.spare.is_some()) && self.matching.holds_nothing()
-    }
-
     #[inline]
     pub fn spare_id(&mut self) -> TransferId {
         let empty = || Transfer::new(ContextId::WORLD, None, None, false);

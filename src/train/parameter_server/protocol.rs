@@ -1,9 +1,24 @@
 //! What trainers and servers say to each other. Values travel apart from these messages.
 
-use super::{BlockPlan, Synchrony};
+use super::BlockPlan;
 use crate::{Error, HeterParallelContext, Result};
 use serde::{Deserialize, Serialize};
 use std::{ffi::OsString, time::Duration};
+
+/// When servers apply a push, and when trainers wait.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Synchrony {
+    /// A step is the mean of a push from each trainer, summed in rank order, and they wait for it.
+    #[default]
+    Sync,
+    /// Each push is applied as it comes. Trainers queue theirs, and a background sender adds up
+    /// those that queued meanwhile.
+    Async,
+    /// A round has one update from each trainer, which is the mean of a push from each of its
+    /// [`Replicas`](crate::Replicas). Trainers wait for the round.
+    HalfAsync,
+}
 
 /// How often a rank that waits looks for one that has left.
 pub(super) const TICK: Duration = Duration::from_millis(100);

@@ -1,7 +1,7 @@
 //! What all ranks of a job with servers agree on, and how each takes up its role.
 
 use super::{
-    BlockPlan, Fill, Optimizer, Placement, Trainer, checkpoint,
+    BlockPlan, Fill, Optimizer, Parameter, Placement, Synchrony, Trainer, checkpoint,
     protocol::{Channel, Cluster},
     server::Server,
     store::Store,
@@ -11,48 +11,6 @@ use crate::{
     train::agreement::{agree, share},
 };
 use std::path::PathBuf;
-
-/// A parameter of `f32` that the servers hold. It starts as zeros.
-#[derive(Clone, Debug)]
-pub struct Parameter {
-    pub(super) name: String,
-    pub(super) shape: Vec<usize>,
-    pub(super) is_table: bool,
-    pub(super) fill: Fill,
-}
-
-impl Parameter {
-    /// One whose gradient is pushed whole.
-    pub fn dense(name: impl Into<String>, shape: &[usize]) -> Self {
-        Self { name: name.into(), shape: shape.into(), is_table: false, fill: Fill::Constant(0.0) }
-    }
-
-    /// An embedding table, whose gradient is pushed by row. A step leaves other rows, and their
-    /// optimizer state, as they are.
-    pub fn table(name: impl Into<String>, rows: usize, width: usize) -> Self {
-        Self { is_table: true, ..Self::dense(name, &[rows, width]) }
-    }
-
-    /// With other first values.
-    pub fn filled(self, fill: Fill) -> Self {
-        Self { fill, ..self }
-    }
-}
-
-/// When servers apply a push, and when trainers wait.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Synchrony {
-    /// A step is the mean of a push from each trainer, summed in rank order, and they wait for it.
-    #[default]
-    Sync,
-    /// Each push is applied as it comes. Trainers queue theirs, and a background sender adds up
-    /// those that queued meanwhile.
-    Async,
-    /// A round has one update from each trainer, which is the mean of a push from each of its
-    /// [`Replicas`](crate::Replicas). Trainers wait for the round.
-    HalfAsync,
-}
 
 /// A job whose last ranks are parameter servers. Every rank makes the same one.
 ///

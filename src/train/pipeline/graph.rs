@@ -118,6 +118,13 @@ impl fmt::Display for TaskGraph {
     }
 }
 
+impl GridShape {
+    /// The tasks of a training step on this grid, and the edges between them.
+    pub fn task_graph(self) -> Result<TaskGraph> {
+        TaskGraph::new(self)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

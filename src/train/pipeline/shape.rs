@@ -1,6 +1,5 @@
 //! The arithmetic of a grid: pure functions.
 
-use super::TaskGraph;
 use crate::{Error, Result};
 use std::fmt;
 
@@ -87,11 +86,6 @@ impl GridShape {
     pub(super) fn line(self, rank: usize, axis: Axis) -> Result<Vec<usize>> {
         let first = rank - self.coordinate(rank, axis)? * self.stride(axis);
         Ok((first..).step_by(self.stride(axis)).take(self.degree(axis)).collect())
-    }
-
-    /// The tasks of a training step on this grid, and the edges between them.
-    pub fn task_graph(self) -> Result<TaskGraph> {
-        TaskGraph::new(self)
     }
 }
 

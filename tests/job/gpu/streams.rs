@@ -88,13 +88,13 @@ fn a_started_call_is_ordered_by_set_stream_wait_compute_and_wait_comm() {
 }
 
 #[test]
-fn a_piece_goes_round_the_ring_and_back_while_later_ones_are_still_on_the_device() {
+fn a_chunk_goes_round_the_ring_and_back_while_later_ones_are_still_on_the_device() {
     let job = sum_job().with("LEN", 4 << 20).with("MOCK_GPU_RECORD", 1);
     if needs_mock() {
         return;
     }
     let copies = count(&Machine::new().runs(&job).succeeds()[0], "to_host");
-    // That copy, the call's last, does not end until a piece has come back. Without overlap, this hangs.
+    // That copy, the call's last, does not end until a chunk has come back. Without overlap, this hangs.
     let late = Machine::new().runs(&job.with("MOCK_GPU_LATE_COPY", copies - 1)).succeeds();
     let at = |line: String| late[0].find(&format!("record {line}\n")).unwrap();
     assert!(at("ncclAllGather:1".into()) < at(format!("to_host:{}", copies - 1)));

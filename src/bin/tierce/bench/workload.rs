@@ -3,7 +3,7 @@
 use clap::ValueEnum;
 use tierce::{BufferMut, HeterParallelContext, ReduceOp::Sum, Result};
 
-/// The inputs repeat after this many elements. It is prime, so a misplaced piece shows.
+/// The inputs repeat after this many elements. It is prime, so a misplaced chunk shows.
 const PERIOD: usize = 251;
 const LARGEST: f32 = (PERIOD / 2) as f32;
 
