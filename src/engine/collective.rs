@@ -219,6 +219,10 @@ impl Communicator {
             if channel.flush()?.is_ready() && has_ended {
                 return Poll::Ready(Ok(()));
             }
+            // A call that overlaps an earlier one is timed only from the end of that.
+            if !self.turns.has_come(turn.number) {
+                channel.moved.set(true);
+            }
             let limit = Limit { timeout, since: None };
             supervisor.attend_collective(membership, channel, limit, turn.pace)?;
             Poll::Pending

@@ -46,6 +46,9 @@ pub(super) fn poll_in_sequence<C: Channel, R: Reduce>(
             attempt = performer.perform(action, memory, buffers);
             *done += usize::from(matches!(attempt, Poll::Ready(Ok(()))));
         }
+        if attempt.is_pending() {
+            performer.anticipate(action);
+        }
         index += 1;
     });
     attempt

@@ -156,6 +156,15 @@ impl<C: Channel, R: Reduce> Performer<'_, C, R> {
         Poll::Ready(Ok(()))
     }
 
+    /// For an action that has to wait for its turn.
+    pub fn anticipate(&self, action: Action) {
+        match action {
+            Action::Receive { from, .. } | Action::Merge { from, .. } => self.channel.expect(from),
+            Action::Fold { .. } => self.channel.expect_each(),
+            _ => {}
+        }
+    }
+
     #[inline]
     fn is_exact_with(&self, peer: Rank) -> bool {
         self.wire == Wire::Exact || self.topology.is_near(peer)

@@ -24,6 +24,13 @@ pub(crate) trait Channel {
         read: impl for<'a> FnOnce(&'a dyn Fn(LocalRank) -> &'a [u8]),
     ) -> Attempt;
 
+    /// Says that a frame from `from` will be wanted, though the call is held up elsewhere. Other
+    /// channels may have filled that link, and its sender may be what this call is waiting for.
+    fn expect(&self, _from: Rank) {}
+
+    /// The same for every other rank of the node.
+    fn expect_each(&self) {}
+
     /// Says that work was done although no frame moved, so the call should be polled again at once.
     fn note_progress(&self);
 

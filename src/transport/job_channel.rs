@@ -312,6 +312,23 @@ impl Channel for JobChannel<'_> {
         Poll::Ready(Ok(()))
     }
 
+    /// Looking for the frame moves other channels' out of its way. Any error is met again later.
+    fn expect(&self, from: Rank) {
+        if !self.pace.is_spinning() {
+            let peek = |link: &mut Multiplexer| link.peek(self.id(), self.pace);
+            let _ = self.group.links.with_link(
+                self.group.members[from.0],
+                Dial::IfLater,
+                self.pace,
+                peek,
+            );
+        }
+    }
+
+    fn expect_each(&self) {
+        self.group.neighbours().for_each(|from| self.expect(from));
+    }
+
     #[inline]
     fn note_progress(&self) {
         self.moved.set(true);

@@ -59,6 +59,33 @@ fn a_group_whose_reader_is_absent_holds_up_no_other() {
 }
 
 #[test]
+fn messages_that_fill_every_link_of_a_ring_hold_up_no_collective() {
+    let job = Job::of(|ctx| {
+        let (me, ranks) = (ctx.rank(), ctx.world_size());
+        let previous = (me + ranks - 1) % ranks;
+        for (count, len) in [(200, 1), (40, 64 << 10)] {
+            let start = |i| ctx.start_send(input::<u8>(me + i, len), (me + 1) % ranks);
+            let sends: Vec<_> = (0..count).map(start).collect();
+            let mut dealt = vec![0; 100 * ranks];
+            ctx.all_to_all(&vec![me as u8; 100 * ranks], &mut dealt)?;
+            assert!(dealt.iter().enumerate().all(|(i, &from)| usize::from(from) == i / 100));
+            ctx.barrier()?;
+            for i in 0..count {
+                assert!(
+                    ctx.start_recv(vec![0; len], previous).wait()?
+                        == input::<u8>(previous + i, len)
+                );
+            }
+            sends.into_iter().try_for_each(|send| send.wait().map(drop))?;
+        }
+        Ok(())
+    });
+    for nodes in [&[3][..], &[4, 1], &[1, 1, 1]] {
+        job.on(nodes).with("TIERCE_TIMEOUT", 60).succeeds();
+    }
+}
+
+#[test]
 fn started_calls_on_separate_buffers_are_on_the_wire_at_once() {
     let job = Job::of(|ctx| {
         let start = || {

@@ -7,8 +7,8 @@ use crate::{
     },
     engine::poll::retry,
     error::{Error, Result},
-    op::Fault,
-    topology::ROUND_BYTES,
+    op::{Attempt, Fault},
+    topology::{LocalRank, ROUND_BYTES},
     transport::Votes,
 };
 use std::{
@@ -25,10 +25,25 @@ pub(super) const WIDE_BYTES: usize = 16 << 20;
 /// error waits this long for the news of a loss.
 const LOSS_DELAY: Duration = Duration::from_secs(2);
 
+/// Sends a frame to every other rank of the node, and lends `read` one as long from each of them.
+pub(super) async fn exchange_in_node(
+    channel: &impl Votes,
+    frame: &[u8],
+    mut read: impl for<'a> FnMut(&'a dyn Fn(LocalRank) -> &'a [u8]),
+) -> Result<(), Fault> {
+    let expecting = |attempt: Attempt| {
+        if attempt.is_pending() {
+            channel.expect_each();
+        }
+        attempt
+    };
+    retry(|| expecting(channel.multicast(frame))).await?;
+    retry(|| expecting(channel.read_each(frame.len(), &mut read))).await
+}
+
 /// NCCL checks no signature, but these frames carry it.
 pub(super) async fn node_barrier(channel: &impl Votes) -> Result<(), Fault> {
-    retry(|| channel.multicast(&[])).await?;
-    retry(|| channel.read_each(0, |_| {})).await
+    exchange_in_node(channel, &[], |_| {}).await
 }
 
 /// All of it is made before the first collective: allocating can wait for a running NCCL kernel.

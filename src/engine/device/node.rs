@@ -1,6 +1,6 @@
 //! A node's ranks agree, through shared memory, on whether a call goes by NCCL.
 
-use super::gpu::{Gpu, node_barrier};
+use super::gpu::{Gpu, exchange_in_node, node_barrier};
 use crate::{
     cuda::{Communicator, Nccl, UniqueId},
     engine::{call::Call, poll::retry},
@@ -61,14 +61,10 @@ impl Gpu {
         let host_id = Sha256::digest(host_id.as_encoded_bytes()).into();
         let own = DeviceInfo { bus_id: device.bus_id()?, host_id, nccl_version };
         let mut infos = vec![own; call.topology.ranks_here().len()];
-        retry(|| channel.multicast(bytes_of(&own))).await?;
-        retry(|| {
-            channel.read_each(size_of::<DeviceInfo>(), |info| {
-                for (rank, theirs) in infos.iter_mut().enumerate().filter(|(rank, _)| *rank != me.0)
-                {
-                    *theirs = pod_read_unaligned(info(LocalRank(rank)));
-                }
-            })
+        exchange_in_node(channel, bytes_of(&own), |info| {
+            for (rank, theirs) in infos.iter_mut().enumerate().filter(|(rank, _)| *rank != me.0) {
+                *theirs = pod_read_unaligned(info(LocalRank(rank)));
+            }
         })
         .await?;
 

@@ -23,19 +23,28 @@ pub(super) struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    /// Returns whether it has taken any frame.
+    /// Returns whether it has taken any frame. If so, an error is left for the next pass to meet, so
+    /// that what those frames have completed still succeeds.
     #[inline]
     pub fn read(&mut self) -> Result<bool, LinkError> {
         let mut bytes = 0;
         while bytes < BYTES_PER_POLL
             && self.state.peers[self.peer.0].listeners + self.state.listeners_to_all > 0
-            && let Some(header) = self.link.peek(ChannelId::MESSAGES, self.pace)?
-            && self.take(&header)?
         {
+            match self.take_next() {
+                Ok(Some(header)) => bytes += size_of::<Header>() + header.payload_len(),
+                Err(error) if bytes == 0 => return Err(error),
+                Ok(None) | Err(_) => break,
+            }
             self.state.peers[self.peer.0].frames_read += 1;
-            bytes += size_of::<Header>() + header.payload_len();
         }
         Ok(bytes > 0)
+    }
+
+    #[inline]
+    fn take_next(&mut self) -> Result<Option<Header>, LinkError> {
+        let Some(header) = self.link.peek(ChannelId::MESSAGES, self.pace)? else { return Ok(None) };
+        Ok(self.take(&header)?.then_some(header))
     }
 
     /// Returns false if some of the frame has yet to come.

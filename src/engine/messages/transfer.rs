@@ -197,9 +197,11 @@ impl Transfer {
         self.receive.as_ref()?.peer
     }
 
-    /// The name and the peer of each half that is not done.
+    /// The name and the peer of each half that still needs its peer.
     pub fn awaited(&self) -> impl Iterator<Item = (&'static str, Option<ProcessId>)> {
-        let receive = self.receive.iter().filter(|receive| receive.stage != Stage::Done);
+        let receive = self.receive.iter().filter(|receive| {
+            receive.stage != Stage::Done && !(receive.parked.is_some() && receive.is_clear_sent)
+        });
         let send = self.send.iter().filter(|send| send.stage != Stage::Done);
         receive
             .map(|receive| ("recv", receive.peer))
