@@ -33,7 +33,7 @@ class Backend(compat.BackendBase):
         """Every rank calls it, but only those in `ranks` take part."""
         if self._group.rank not in ranks:
             return None
-        return Backend(self._group.split(list(ranks), opts.timeout))
+        return Backend(self._group.split(list(ranks), opts._timeout))
 
     def perform_nocolor_split(self, device: Any) -> None:
         """A rank outside a new group has nothing to do."""

@@ -283,7 +283,7 @@ class ProcessGroup(dist.ProcessGroup):
     def split_group(  # type: ignore[override]
         self, ranks: list[int], timeout: timedelta, group_name: str, group_desc: str | None, **_: Any
     ) -> "ProcessGroup | None":
-        backend = self._backend.split(None, ranks, Options(asyncOp=False, timeout=timeout))
+        backend = self._backend.split(None, ranks, SimpleNamespace(_timeout=timeout))
         if backend is None:
             return None
         place = SimpleNamespace(
