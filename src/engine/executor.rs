@@ -12,7 +12,7 @@ use crate::{
 };
 use std::task::Poll;
 
-/// A poll takes at most this many steps from each queue. Its caller then wakes other processes, and
+/// A poll goes round the queues at most this often. Its caller then wakes other processes, and
 /// sees an abort even while data flow.
 const STEPS_PER_POLL: usize = 8;
 
@@ -92,16 +92,20 @@ impl<'a, C: Channel, R: Reduce, P: Planner> Executor<'a, C, R, P> {
             self.plan_ahead();
             let mut has_stepped = false;
             for (queue, is_stalled) in is_stalled.iter_mut().enumerate() {
-                let Some(step) = self.next_step(queue, &memory).filter(|_| !*is_stalled) else {
-                    continue;
-                };
-                let attempt =
-                    self.performer.perform(step.action, &mut memory, &mut self.steps.buffers)?;
-                *is_stalled = attempt.is_pending();
-                if attempt.is_ready() {
-                    self.steps.queues[queue].pop();
-                    self.steps.progress[step.key.chunk - self.finished].done += 1;
-                    has_stepped = true;
+                // Taking all that has come before sending more keeps the bytes in flight in the cache.
+                let most = if queue >= Queue::FarReceives as usize { STEPS_PER_POLL } else { 1 };
+                for _ in 0..most {
+                    let Some(step) = self.next_step(queue, &memory).filter(|_| !*is_stalled) else {
+                        break;
+                    };
+                    let buffers = &mut self.steps.buffers;
+                    *is_stalled =
+                        self.performer.perform(step.action, &mut memory, buffers)?.is_pending();
+                    if !*is_stalled {
+                        self.steps.queues[queue].pop();
+                        self.steps.progress[step.key.chunk - self.finished].done += 1;
+                        has_stepped = true;
+                    }
                 }
             }
             if !has_stepped {

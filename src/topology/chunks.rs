@@ -9,7 +9,7 @@ pub(crate) const GRAIN: usize = 64;
 /// The most bytes in a round, on any layout.
 pub(crate) const ROUND_BYTES: usize = 32 << 20;
 /// The most bytes in a chunk, on any layout.
-pub(crate) const CHUNK_BYTES: usize = 128 * KIB;
+pub(crate) const CHUNK_BYTES: usize = 256 * KIB;
 /// What a process's FIFOs to the others of its node may take, in one direction.
 const FIFOS_BYTES: usize = 8 << 20;
 /// The most that is on its way round the ring at once.
@@ -46,7 +46,12 @@ impl Sizes {
             return Self { short, ring, chunk, depth: 2 * ranks, round: ROUND_BYTES };
         }
         let steps = 2 * nodes - 1;
-        let chunk = if ranks == 1 { CHUNK_BYTES } else { fifo_bytes / 4 };
+        // Larger chunks take fewer system calls, but longer to fill a pipeline of many nodes.
+        let chunk = if ranks == 1 {
+            (2 * CHUNK_BYTES / nodes.next_power_of_two()).max(CHUNK_BYTES / 2)
+        } else {
+            fifo_bytes / 4
+        };
         let chunk = chunk.min(1 << (WINDOW_BYTES / steps).max(GRAIN).ilog2());
         let depth = (512 * KIB / chunk).max(nodes).min(WINDOW_BYTES / steps / chunk).max(1);
         let short = (32 * KIB / nodes.ilog2() as usize).min(chunk);

@@ -15,8 +15,6 @@ use crate::{
 pub(super) const EAGER_BYTES: usize = 64 << 10;
 /// The most that a peer may have to keep of messages for which it has no receive yet.
 const EAGER_ALLOWANCE: usize = 1 << 20;
-/// After this many frames of data, the other direction and the other peers get their turn.
-const DATA_FRAMES_PER_POLL: usize = 4;
 
 pub(super) struct Writer<'a> {
     pub state: &'a mut State,
@@ -44,8 +42,9 @@ impl Writer<'_> {
                 self.state.peers[self.peer.0].outbox.pop_front();
             }
         }
-        for _ in 0..DATA_FRAMES_PER_POLL {
-            has_room = has_room && self.stream()?;
+        // One frame at a time keeps the bytes in flight few enough to stay in the cache.
+        if has_room {
+            self.stream()?;
         }
         self.flush()
     }
@@ -130,17 +129,17 @@ impl Writer<'_> {
         self.send(id, Frame::Credit { send, end }, &[])
     }
 
-    /// Sends a frame of the stream whose turn it is. Returns false if there is none, or no room.
+    /// Sends a frame of the stream whose turn it is.
     #[inline]
-    fn stream(&mut self) -> Result<bool, LinkError> {
-        let Some(&id) = self.state.peers[self.peer.0].streams.front() else { return Ok(false) };
+    fn stream(&mut self) -> Result<(), LinkError> {
+        let Some(&id) = self.state.peers[self.peer.0].streams.front() else { return Ok(()) };
         let mut len = 0;
         if let Some(send) = self.state.transfers.get(id).and_then(|t| t.send.as_ref())
             && let (Some(receive), ready @ [_, ..]) = (send.receive, send.ready())
         {
             len = ready.len().min(self.link.max_payload());
             if !self.send(id, Frame::Data { receive, offset: send.sent }, &ready[..len])? {
-                return Ok(false);
+                return Ok(());
             }
         }
         self.state.peers[self.peer.0].streams.pop_front();
@@ -149,6 +148,6 @@ impl Writer<'_> {
             send.is_streaming = false;
             self.state.advance(id, Half::Send);
         }
-        Ok(true)
+        Ok(())
     }
 }
