@@ -12,12 +12,12 @@ use super::{
     request::{Place, Request},
     resources::Resources,
     schedule::Submission,
-    started::{Ending, Started, release},
+    started::{Ending, IS_IN_CALLBACK, Started, release},
     started_messages::StartedMessages,
     worker::Worker,
 };
 use crate::{
-    control::{Job, Membership, Settlement},
+    control::{Job, Membership, Settlement, spawn_background},
     cuda::{Gate, Region},
     element::Wire,
     error::{Error, Result},
@@ -27,6 +27,7 @@ use crate::{
     transport::{Pace, Waiter},
 };
 use std::{
+    mem::ManuallyDrop,
     pin::pin,
     sync::{Arc, OnceLock},
     time::Duration,
@@ -64,11 +65,12 @@ impl Engine {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Context {
     communicator: Arc<Communicator>,
     /// For started collectives on a device. One context's must not block in the driver while
     /// another's confirms its result, or a `cudaFree` would deadlock the two.
-    device_worker: OnceLock<Option<Worker>>,
+    device_worker: Arc<OnceLock<Option<Worker>>>,
     engine: Arc<Engine>,
 }
 
@@ -95,7 +97,7 @@ impl Context {
         let resources = engine.messages.resources.clone();
         let membership = Membership::open(resources.job.clone(), id, members, timeout)?;
         let communicator = Arc::new(Communicator::new(resources, membership, binding, wire));
-        let context = Self { communicator, device_worker: OnceLock::new(), engine };
+        let context = Self { communicator, device_worker: Arc::default(), engine };
         context.membership().job.log(|| {
             let topology = &context.communicator.topology;
             let sizes = &topology.sizes;
@@ -219,9 +221,10 @@ impl Context {
         let pace = Pace::default();
         match summary {
             None => {
-                let worker = match is_on_device {
-                    true => engine.lazy_worker(&self.device_worker, "tierce-device"),
-                    false => &engine.progress,
+                let worker = if is_on_device {
+                    engine.lazy_worker(&self.device_worker, "tierce-device")
+                } else {
+                    &engine.progress
                 };
                 worker.submit(|| {
                     let number = communicator.turns.issue_started();
@@ -306,6 +309,13 @@ impl Context {
 
     /// Waits for the calls that were started. It must come before the context is dropped.
     pub(crate) fn close(&self) {
+        // A waker or a buffer's owner is dropping it, on a thread that those calls need. So another
+        // thread waits for them. If none can start, the context is leaked.
+        if IS_IN_CALLBACK.get() && self.has_open(&Class::ALL) {
+            let context = ManuallyDrop::new(self.clone());
+            let close = move || ManuallyDrop::into_inner(context).close();
+            return drop(spawn_background("tierce-close", close));
+        }
         self.wait_for_started(|| !self.has_open(&Class::ALL));
         if self.membership().job.check_origin().is_ok() {
             // An old NCCL must be aborted while the thread that launched on it is alive.

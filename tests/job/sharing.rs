@@ -267,6 +267,33 @@ fn a_panic_on_the_progress_thread_is_an_error_and_not_a_hang() {
 }
 
 #[test]
+fn a_waker_may_drop_a_context_whose_calls_are_open() {
+    struct Task(#[expect(dead_code)] tierce::HeterParallelContext);
+
+    impl Wake for Task {
+        fn wake(self: Arc<Self>) {}
+    }
+
+    let job = Job::of(|ctx| {
+        let group = ctx.group(&[0, 1])?;
+        if ctx.rank() == 1 {
+            ctx.recv(&mut [0], 0)?;
+            group.barrier()?;
+            return group.all_reduce(&mut [2], Sum);
+        }
+        let mut barrier = pin!(group.start_barrier());
+        let sum = group.start_all_reduce([1], Sum);
+        let waker = Waker::from(Arc::new(Task(group)));
+        assert!(barrier.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+        drop(waker);
+        ctx.send(&[0], 1)?;
+        assert_eq!(sum.wait()?, [3]);
+        Ok(())
+    });
+    job.on(&[2]).succeeds();
+}
+
+#[test]
 fn a_wait_in_a_forked_child_is_an_error() {
     let job = Job::of(|ctx| {
         if ctx.rank() == 1 {
