@@ -77,7 +77,8 @@ fn check(result: ncclResult_t) -> Result<()> {
 }
 
 fn one_node(ctx: &HeterParallelContext, stream: &Stream, largest: usize) -> Result<()> {
-    let (mut id, mut communicator) = (nccl::ncclUniqueId { internal: [0; _] }, null_mut());
+    let mut id = nccl::ncclUniqueId { internal: [0; _] };
+    let mut communicator = null_mut();
     // SAFETY: that library is NCCL, and each call fills one value. Without a configuration it blocks.
     let library = unsafe {
         let library = nccl::Library::new("libnccl.so.2")?;
@@ -85,14 +86,18 @@ fn one_node(ctx: &HeterParallelContext, stream: &Stream, largest: usize) -> Resu
             check(library.ncclGetUniqueId(&mut id))?;
         }
         ctx.broadcast(&mut id.internal, 0)?;
-        let (ranks, rank) = (ctx.world_size() as i32, ctx.rank() as i32);
+        let ranks = ctx.world_size() as i32;
+        let rank = ctx.rank() as i32;
         check(library.ncclCommInitRankConfig(&mut communicator, ranks, id, rank, null_mut()))?;
         std::mem::ManuallyDrop::new(library)
     };
     for mib in [1, 4, 25, 128].into_iter().filter(|&mib| mib <= largest) {
         let mut data = DeviceSlice::<f32>::zeros(stream, mib * MIB / size_of::<f32>())?;
-        let (address, len, raw) = (data.address(), data.len(), stream.as_raw().cast());
-        let (dtype, op) = (ncclDataType_t::ncclFloat32, ncclRedOp_t::ncclSum);
+        let address = data.address();
+        let len = data.len();
+        let raw = stream.as_raw().cast();
+        let dtype = ncclDataType_t::ncclFloat32;
+        let op = ncclRedOp_t::ncclSum;
         let plain = time(ctx, || {
             // SAFETY: the buffer has that many elements, and outlives the wait.
             check(unsafe {

@@ -15,9 +15,10 @@ fn ideal(stages: usize, count: usize, [forward, backward]: [f64; 2], transfer: f
     while ends[0][1].len() < count {
         for stage in 0..stages {
             let [forwards, backwards] = ends[stage].each_ref().map(Vec::len);
-            let (kind, from, cost) = match forwards < count.min(backwards + stages - stage) {
-                true => (0, stage.wrapping_sub(1), forward),
-                false => (1, stage + 1, backward),
+            let (kind, from, cost) = if forwards < count.min(backwards + stages - stage) {
+                (0, stage.wrapping_sub(1), forward)
+            } else {
+                (1, stage + 1, backward)
             };
             let number = ends[stage][kind].len();
             let input =
@@ -36,9 +37,12 @@ fn main() -> Result<()> {
     let given = |place, default| {
         std::env::args().nth(place).and_then(|n| n.parse().ok()).unwrap_or(default)
     };
-    let (count, len, pause) = (given(1, 8), given(2, 4096) / size_of::<f32>(), given(3, 10) as u64);
+    let count = given(1, 8);
+    let len = given(2, 4096) / size_of::<f32>();
+    let pause = given(3, 10) as u64;
     let ctx = HeterParallelContext::from_env()?;
-    let (stages, mut message) = (ctx.world_size(), vec![0f32; len]);
+    let stages = ctx.world_size();
+    let mut message = vec![0f32; len];
     let grid = Grid::new(&ctx, GridShape::new(1, stages, 1))?;
     let mut pipeline = Pipeline::new(&grid)?;
     let transfer = median(&ctx, 9, || match ctx.rank() {
@@ -48,7 +52,8 @@ fn main() -> Result<()> {
     })?;
 
     // Sleeps overshoot, so the time in the closures is measured too.
-    let (mut busy, turns) = ([0.0; 2], 7);
+    let mut busy = [0.0; 2];
+    let turns = 7;
     let work = |busy: &mut f64, pause, input: Option<_>| {
         let start = Instant::now();
         std::thread::sleep(Duration::from_millis(pause));

@@ -21,7 +21,8 @@ type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
 fn make(source: &Path, classes: usize) -> Outcome {
     fs::create_dir(source)?;
-    let (columns, meta) = (classes / 8, source.join("meta.json"));
+    let columns = classes / 8;
+    let meta = source.join("meta.json");
     let classes = 8 * columns;
     fs::write(
         meta,

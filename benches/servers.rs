@@ -63,7 +63,8 @@ impl Bench {
             let mut rates = [0.0; 2];
             for (rate, slowness) in rates.iter_mut().zip([1, 10]) {
                 trainers.barrier()?;
-                let (start, steps) = (Instant::now(), if is_last { 100 / slowness } else { 100 });
+                let start = Instant::now();
+                let steps = if is_last { 100 / slowness } else { 100 };
                 // In sync mode, all must make the same number of steps.
                 let steps = if synchrony == Synchrony::Sync { 20 } else { steps };
                 for _ in 0..steps {
@@ -76,7 +77,8 @@ impl Bench {
                     if is_last { 0.0 } else { f64::from(steps) / start.elapsed().as_secs_f64() };
             }
             trainers.all_reduce(&mut rates, ReduceOp::Sum)?;
-            let ([even, slowed], kept) = (rates, 100.0 * rates[1] / rates[0]);
+            let [even, slowed] = rates;
+            let kept = 100.0 * rates[1] / rates[0];
             Ok(format!("the others make {even:.1} steps a second, then {slowed:.1}: {kept:.0}%"))
         })
     }

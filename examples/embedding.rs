@@ -23,8 +23,8 @@ fn basket(random: &mut fastrand::Rng) -> ([usize; BASKET], bool) {
 }
 
 fn main() -> Result<()> {
-    let (ctx, checkpoint) =
-        (HeterParallelContext::from_env()?, std::env::args_os().nth(1).map(PathBuf::from));
+    let ctx = HeterParallelContext::from_env()?;
+    let checkpoint = std::env::args_os().nth(1).map(PathBuf::from);
     let parameters = [
         Parameter::table("items", ITEMS, WIDTH).filled(Fill::Uniform {
             low: -0.01,
@@ -42,7 +42,9 @@ fn main() -> Result<()> {
     setup.resume = checkpoint.clone().filter(|_| exists[0]);
     let Some(trainer) = setup.train_or_serve(&ctx)? else { return Ok(()) };
 
-    let (mut head, mut rows, mut right) = ([0.0; WIDTH], vec![0.0; BATCH * BASKET * WIDTH], 0);
+    let mut head = [0.0; WIDTH];
+    let mut rows = vec![0.0; BATCH * BASKET * WIDTH];
+    let mut right = 0;
     for step in trainer.first_step() + 1..=STEPS {
         let mut random = fastrand::Rng::with_seed(step << 16 | trainer.index() as u64);
         let (baskets, labels): (Vec<_>, Vec<_>) = (0..BATCH).map(|_| basket(&mut random)).unzip();

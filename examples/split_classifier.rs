@@ -21,9 +21,11 @@ fn sample(seed: u64) -> ([f32; FEATURES], usize) {
 
 /// Gives the loss before the first step, and after the last.
 pub fn train(ctx: &HeterParallelContext, to: &Path, from: Option<&Path>) -> Result<[f32; 2]> {
-    let (rank, ranks) = (ctx.rank(), ctx.world_size());
+    let rank = ctx.rank();
+    let ranks = ctx.world_size();
     let own = Shard::share(CLASSES, rank, ranks);
-    let (shape, mut first) = ([FEATURES, own.len()], 0);
+    let shape = [FEATURES, own.len()];
+    let mut first = 0;
     let [mut weight, mut velocity] = [(); 2].map(|()| vec![0f32; FEATURES * own.len()]);
     if let Some(from) = from {
         let shard = Shard::load(from, rank, ranks)?;
@@ -33,7 +35,8 @@ pub fn train(ctx: &HeterParallelContext, to: &Path, from: Option<&Path>) -> Resu
 
     // A softmax over all ranks' classes needs only its greatest score and its sum from the others.
     let backward = |weight: &[f32], step: u64| -> Result<(f32, Vec<f32>)> {
-        let (mut loss, mut gradient) = (0.0, vec![0.0; weight.len()]);
+        let mut loss = 0.0;
+        let mut gradient = vec![0.0; weight.len()];
         for (x, class) in (0..BATCH as u64).map(|row| sample(step * BATCH as u64 + row)) {
             let score = |c| x.iter().enumerate().map(|(f, x)| x * weight[f * own.len() + c]).sum();
             let scores: Vec<f32> = (0..own.len()).map(score).collect();

@@ -45,7 +45,9 @@ impl Error {
     }
 
     pub(crate) fn caused_by(self, cause: Option<Cause>) -> Self {
-        let (kind, ranks, message) = (self.0.kind, self.0.ranks.clone(), self.0.message.clone());
+        let kind = self.0.kind;
+        let ranks = self.0.ranks.clone();
+        let message = self.0.message.clone();
         Self(Arc::new(Diagnosis { kind, ranks, message, cause }))
     }
 

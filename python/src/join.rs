@@ -37,7 +37,8 @@ pub fn join(
     size: usize,
     options: Options,
 ) -> PyResult<Result<HeterParallelContext>> {
-    let (py, (relay, mut events)) = (store.py(), mpsc::channel());
+    let py = store.py();
+    let (relay, mut events) = mpsc::channel();
     thread::Builder::new().name("tierce-join".into()).spawn(move || {
         let joined = HeterParallelContext::from_store(&Relay(relay.clone()), rank, size, options);
         // Nobody listens after an interruption.

@@ -30,7 +30,8 @@ impl HeterParallelContext {
 
     pub(super) fn group_with(&self, ranks: &[usize], timeout: Duration) -> Result<Self> {
         self.inner.membership().job.check_origin()?;
-        let (last, mut seen) = (self.world_size() - 1, HashSet::new());
+        let last = self.world_size() - 1;
+        let mut seen = HashSet::new();
         let problem = match ranks.iter().find(|&&rank| rank > last || !seen.insert(rank)) {
             Some(rank) if *rank > last => format!("rank {rank}: expected ranks from 0 to {last}"),
             Some(rank) => format!("rank {rank} twice"),
@@ -91,16 +92,15 @@ impl HeterParallelContext {
     }
 
     fn survivors(&self) -> Vec<usize> {
-        let (job, members) = (&self.inner.membership().job, self.inner.membership().members());
+        let job = &self.inner.membership().job;
+        let members = self.inner.membership().members();
         (0..members.len()).filter(|&rank| !job.is_gone(members[rank])).collect()
     }
 
     fn check_quorum(&self, survivors: &[usize]) -> Result<()> {
-        let (job, members, processes) = (
-            &self.inner.membership().job,
-            self.inner.membership().members(),
-            self.processes(survivors),
-        );
+        let job = &self.inner.membership().job;
+        let members = self.inner.membership().members();
+        let processes = self.processes(survivors);
         let lost: Vec<_> =
             (0..members.len()).filter(|rank| survivors.binary_search(rank).is_err()).collect();
         let problem = if lost.contains(&self.rank()) {

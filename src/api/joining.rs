@@ -23,7 +23,8 @@ impl HeterParallelContext {
 
     /// As [`new`](Self::new), with options that override the variables.
     pub fn new_with(strategy: ParallelStrategy, options: Options) -> Result<Self> {
-        let (rank, world_size) = (Rank(strategy.rank()), strategy.world_size());
+        let rank = Rank(strategy.rank());
+        let world_size = strategy.world_size();
         Self::join(
             rank,
             world_size,

@@ -28,8 +28,9 @@ pub trait Store {
 
 fn parse(value: &[u8]) -> Option<(String, RootAddress)> {
     let mut words = str::from_utf8(value).ok()?.split_whitespace();
-    let (_, token, port) =
-        (words.next().filter(|&word| word == FORMAT)?, words.next()?, words.next()?);
+    words.next().filter(|&word| word == FORMAT)?;
+    let token = words.next()?;
+    let port = words.next()?;
     let addresses = words.map(|word| word.parse().ok()).collect::<Option<_>>()?;
     Some((token.into(), RootAddress::Published(addresses, port.parse().ok()?)))
 }

@@ -40,7 +40,8 @@ impl Environment {
                     .ok()
                     .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
             };
-            let (variables, status) = (read("environ")?, read("status")?);
+            let variables = read("environ")?;
+            let status = read("status")?;
             let parent =
                 status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok());
             let lookup = move |name: &str| {
@@ -118,8 +119,8 @@ impl Environment {
     }
 
     pub fn master_port(&self, option: Option<u16>, may_be_held: bool) -> Result<u16> {
-        let (own, master) =
-            (self.port("TIERCE_PORT")?, self.port("MASTER_PORT")?.unwrap_or(DEFAULT_PORT));
+        let own = self.port("TIERCE_PORT")?;
+        let master = self.port("MASTER_PORT")?.unwrap_or(DEFAULT_PORT);
         let held = self
             .text("TORCHELASTIC_USE_AGENT_STORE")
             .is_some_and(|text| text.eq_ignore_ascii_case("true"));

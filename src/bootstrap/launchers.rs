@@ -116,7 +116,9 @@ impl Environment {
             let unset = || Error::invalid(format!("{name} is not set, but {servers} is"));
             self.text(name).ok_or_else(unset)
         };
-        let (host, port, _) = (required("POD_IP")?, required(port)?, required(PADDLE.1)?);
+        let host = required("POD_IP")?;
+        let port = required(port)?;
+        required(PADDLE.1)?;
         let is_bare_ipv6 = host.contains(':') && !host.starts_with('[');
         let own = if is_bare_ipv6 { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
         let list = [self.endpoints(PADDLE.1), self.endpoints(servers)].concat();

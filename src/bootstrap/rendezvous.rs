@@ -230,7 +230,8 @@ impl Invitation {
     fn visit_missing(&self, root: &Root) -> JoinSet<Option<Refusal>> {
         let missing = root.missing().filter_map(|rank| root.own().endpoints.get(rank.0));
         let visit = |endpoint: &Endpoint| {
-            let (token, address) = (self.token.clone(), endpoint.address.into());
+            let token = self.token.clone();
+            let address = endpoint.address.into();
             let hello = Hello::Join(Box::new(root.own().clone()));
             async move {
                 match token.ask(&address, &hello).await {
@@ -250,8 +251,8 @@ impl Invitation {
             RootAddress::Published(addresses, port) => (self.choose(addresses, *port).await, *port),
         };
         let mut problem = String::from("it did not answer");
-        let (mut pause, mut warning) =
-            (Duration::from_millis(2), Instant::now() + Duration::from_secs(10));
+        let mut pause = Duration::from_millis(2);
+        let mut warning = Instant::now() + Duration::from_secs(10);
         while Instant::now() < deadline {
             match timeout_at(deadline + GRACE, self.apply_once(me, &host, port, deadline)).await {
                 Ok(Ok(Reply::AddressTable(table))) if table.peers.len() == self.world_size => {
@@ -341,7 +342,8 @@ async fn admit(
         let _ = socket.send(&Reply::Later).await;
         return Ok(None);
     };
-    let (rank, process) = (applicant.rank, applicant.machine.process);
+    let rank = applicant.rank;
+    let process = applicant.machine.process;
     let patience = applicant.patience.min(root.own().patience);
     let deadline = Instant::now() + patience;
     if clients.get(&rank).is_some_and(|client| client.socket.is_closed()) {

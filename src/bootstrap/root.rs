@@ -11,7 +11,8 @@ use std::{
 impl Applicant {
     /// Whether `other` means the same job as this rank.
     pub fn check(&self, other: &Self) -> Result<(), Refusal> {
-        let (we, they) = (self.rank, format!("{} ({})", other.rank, other.address));
+        let we = self.rank;
+        let they = format!("{} ({})", other.rank, other.address);
         if other.identity != self.identity {
             return Err(Refusal::Stranger(format!(
                 "port {} is in use by another job, or another try at it: {we} there belongs to \
@@ -24,7 +25,8 @@ impl Applicant {
         let mut entries = self.endpoints.iter().zip(&other.endpoints).enumerate();
         let conflict = if other.world_size != self.world_size || other.rank.0 >= self.world_size {
             let size = if self.endpoints.is_empty() { "WORLD_SIZE" } else { "the list's length" };
-            let (ours, theirs) = (self.world_size, other.world_size);
+            let ours = self.world_size;
+            let theirs = other.world_size;
             format!("the world's size ({size}): it is {ours} on {we}, and {theirs} on {they}")
         } else if let Some((place, (ours, theirs))) = entries.find(|(_, (a, b))| !a.agrees_with(b))
         {

@@ -49,7 +49,8 @@ impl Listing {
         let full = self.source.join(folder);
         for entry in fs::read_dir(&full).map_err(unreadable(&full))? {
             let entry = entry.map_err(unreadable(&full))?;
-            let (inside, path) = (folder.join(entry.file_name()), entry.path());
+            let inside = folder.join(entry.file_name());
+            let path = entry.path();
             if let (Ok(false), Ok(place)) = (path.try_exists(), path.read_link()) {
                 self.links.push((inside, place));
                 continue;

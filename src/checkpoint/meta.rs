@@ -48,8 +48,8 @@ impl Meta {
             }
         };
         let (ranks, place) = count("pretrain_nranks", MAX_RANKS)?;
-        let (dimensions, classes) =
-            (count("emb_dim", 1 << 40)?.0, count("num_classes", 1 << 40)?.0);
+        let dimensions = count("emb_dim", 1 << 40)?.0;
+        let classes = count("num_classes", 1 << 40)?.0;
         Ok(Self { ranks, dimensions, classes, text, place })
     }
 

@@ -54,7 +54,8 @@ impl Strip {
         if self.len == 0 {
             return Ok(());
         }
-        let (from, mut left) = (self.at(row)?, self.len);
+        let from = self.at(row)?;
+        let mut left = self.len;
         // The kernel cannot guess the stride. Both this and the hint after a sync may be ignored.
         let next = self.start + (row + 1) * self.stride;
         let _ = fadvise(&from, next, NonZero::new(self.len.min(STEP_BYTES)), Advice::WillNeed);
@@ -102,7 +103,8 @@ impl Part {
             return (0..rows)
                 .try_for_each(|row| strips.iter().try_for_each(|s| s.copy(row, to, report)));
         }
-        let (at_once, mut buffer) = (BUFFER_BYTES / width, Vec::new());
+        let at_once = BUFFER_BYTES / width;
+        let mut buffer = Vec::new();
         for first in (0..rows).step_by(at_once as usize) {
             buffer.resize((at_once.min(rows - first) * width) as usize, 0);
             let mut offset = 0;

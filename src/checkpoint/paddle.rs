@@ -72,11 +72,10 @@ fn read_meta(listing: &mut Listing) -> Result<Meta> {
     }
     let bytes = fs::read(&path).map_err(unreadable(&path))?;
     let meta @ Meta { ranks, classes, .. } = Meta::parse(&bytes).map_err(|e| bad(&path, e))?;
-    match leaves_none_empty(classes, ranks) {
-        true => Ok(meta),
-        false => {
-            Err(bad(&path, format!("its {classes} classes leave one of {ranks} ranks with none")))
-        }
+    if leaves_none_empty(classes, ranks) {
+        Ok(meta)
+    } else {
+        Err(bad(&path, format!("its {classes} classes leave one of {ranks} ranks with none")))
     }
 }
 
@@ -87,7 +86,8 @@ fn families(listing: &Listing, meta: &Meta) -> Result<BTreeSet<Family>> {
         let Some((family, digits)) = Family::of(&name) else { continue };
         let rank = digits.parse().ok().filter(|&rank: &usize| rank < meta.ranks);
         if rank.is_none_or(|rank| family.name(rank) != name) {
-            let (last, ranks) = (meta.ranks - 1, meta.ranks);
+            let last = meta.ranks - 1;
+            let ranks = meta.ranks;
             let problem =
                 format!("it is an extra shard: meta.json has {ranks} ranks, 00000 to {last:05}");
             return Err(bad(&listing.source.join(&name), problem));
@@ -106,15 +106,15 @@ fn gather(listing: &mut Listing, meta: &Meta, family: &Family) -> Result<(Header
         let path: Arc<Path> = path.into();
         let file = BufReader::new(File::open(&path).map_err(unreadable(&path))?);
         let (header, start) = Header::read(file, len).map_err(|problem| bad(&path, problem))?;
-        let (element, expected) =
-            (header.element, family.shape(meta, share(meta.classes, rank, meta.ranks).len()));
+        let element = header.element;
+        let expected = family.shape(meta, share(meta.classes, rank, meta.ranks).len());
         if header.shape != expected {
             let problem =
                 format!("its shape is {:?}, but meta.json implies {expected:?}", header.shape);
             return Err(bad(&path, problem));
         }
-        let (axis, whole) =
-            (expected.len() - 1, Split::new(&expected, expected.len() - 1, element.bytes));
+        let axis = expected.len() - 1;
+        let whole = Split::new(&expected, expected.len() - 1, element.bytes);
         let (first, whole, first_path, first_start) =
             found.get_or_insert((header, whole, path.clone(), start));
         if element != first.element {
@@ -133,13 +133,16 @@ fn gather(listing: &mut Listing, meta: &Meta, family: &Family) -> Result<(Header
 
 pub(super) fn plan(listing: &mut Listing, ranks: usize) -> Result<Found> {
     let meta = read_meta(listing)?;
-    let (old, dimensions, classes) = (counted(meta.ranks), meta.dimensions, meta.classes);
+    let old = counted(meta.ranks);
+    let dimensions = meta.dimensions;
+    let classes = meta.classes;
     let mut description =
         vec![format!("Paddle's files for {old}: {dimensions} dimensions × {classes} classes")];
     let mut outputs = Vec::new();
     for family in families(listing, &meta)? {
         let (Header { element, .. }, whole) = gather(listing, &meta, &family)?;
-        let (name, shape) = (family.name("*****"), family.shape(&meta, classes));
+        let name = family.name("*****");
+        let shape = family.shape(&meta, classes);
         description.push(format!("{}: {shape:?} of {}", name.escape_debug(), element.name));
         for rank in 0..ranks {
             let columns = if family.is_split() { share(classes, rank, ranks) } else { 0..1 };

@@ -59,7 +59,8 @@ fn refuse_pickle(path: &Path) -> Error {
 }
 
 fn find(listing: &mut Listing, ranks: usize) -> Result<Found> {
-    let (names, source) = (listing.names(), listing.source.clone());
+    let names = listing.names();
+    let source = listing.source.clone();
     let first = |is_one: fn(&str) -> bool| names.iter().find(|name| is_one(name));
     if let Some(name) = first(is_pickle) {
         return Err(refuse_pickle(&source.join(name)));
@@ -176,7 +177,8 @@ impl Resharding {
     /// written. It may call the work off.
     pub fn run_with(&self, mut progress: impl FnMut(u64) -> ControlFlow<()>) -> Result<()> {
         let written = replace_folder(&self.target, |partial| {
-            let (needed, disk) = (self.bytes(), rustix::fs::statvfs(partial)?);
+            let needed = self.bytes();
+            let disk = rustix::fs::statvfs(partial)?;
             let free = disk.f_bfree.saturating_mul(disk.f_frsize);
             // Some file systems report no size at all.
             if disk.f_blocks > 0 && free < needed {

@@ -54,7 +54,8 @@ impl Contents {
         if own != rank {
             return Err(bad(path, format!("it was saved by rank {own}")));
         }
-        let (mut contents, mut starts) = (Self { rank, ranks, ..Self::default() }, BTreeMap::new());
+        let mut contents = Self { rank, ranks, ..Self::default() };
+        let mut starts = BTreeMap::new();
         for (tensor, start) in tensors {
             let axis = number(&format!("{AXIS}{}", tensor.name), 0..tensor.shape.len())?;
             starts.insert(tensor.name.clone(), start);
@@ -192,7 +193,8 @@ impl Shard {
     /// # Errors
     /// If there is none of that name, type and shape.
     pub fn get<T: Element>(&self, name: &str, shape: &[usize]) -> Result<Vec<T>> {
-        let (rank, expected) = (self.contents.rank, dtype::<T>());
+        let rank = self.contents.rank;
+        let expected = dtype::<T>();
         let problem = match self.contents.tensors.get(name) {
             None => format!("no tensor {name:?}"),
             Some((found, _)) if found.dtype != expected || found.shape != shape => format!(
@@ -234,8 +236,8 @@ impl Shard {
     /// # Errors
     /// If the file cannot be written.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let (path, (header, tensors)) =
-            (folder.as_ref().join(file_name(self.contents.rank)), self.contents.encode());
+        let path = folder.as_ref().join(file_name(self.contents.rank));
+        let (header, tensors) = self.contents.encode();
         let mut all = [&header].into_iter().chain(tensors.iter().map(|t| &self.data[&t.name]));
         replace(&path, |mut file| all.try_for_each(|bytes| file.write_all(bytes)))
             .map_err(|cause| Error::system(&format!("save {path:?}"), cause))
@@ -248,13 +250,17 @@ impl Shard {
     /// where that is in the same folder.
     pub fn load(folder: impl AsRef<Path>, rank: usize, ranks: usize) -> Result<Self> {
         let [first_path, path] = [0, rank].map(|rank| folder.as_ref().join(file_name(rank)));
-        let (mut shard, first) = (Self::new(rank, ranks)?, Contents::open(&first_path, 0).ok());
-        let check_count = |path, saved| match saved == ranks {
-            true => Ok(()),
-            false => Err(bad(
-                path,
-                format!("it is one of {saved} shards, not {ranks}: run `tierce reshard`"),
-            )),
+        let mut shard = Self::new(rank, ranks)?;
+        let first = Contents::open(&first_path, 0).ok();
+        let check_count = |path, saved| {
+            if saved == ranks {
+                Ok(())
+            } else {
+                Err(bad(
+                    path,
+                    format!("it is one of {saved} shards, not {ranks}: run `tierce reshard`"),
+                ))
+            }
         };
         first.iter().try_for_each(|first| check_count(&first_path, first.0.ranks))?;
         let (contents, file, starts) = Contents::open(&path, rank)?;

@@ -25,7 +25,9 @@ fn describe((Tensor { dtype, shape, .. }, axis): &Entry) -> String {
 /// The same entry with another length along its split axis.
 fn resized(entry: &Entry, len: usize) -> Entry {
     let (mut tensor, axis) = entry.clone();
-    axis.into_iter().for_each(|axis| tensor.shape[axis] = len);
+    if let Some(axis) = axis {
+        tensor.shape[axis] = len;
+    }
     (tensor, axis)
 }
 
@@ -57,10 +59,8 @@ impl Gathered {
                     describe(first)
                 ));
             }
-            let (bits, runs) = (
-                tensor.dtype.bitsize(),
-                [(&*path, starts[name]), (&*self.path, self.starts[name])],
-            );
+            let bits = tensor.dtype.bitsize();
+            let runs = [(&*path, starts[name]), (&*self.path, self.starts[name])];
             match *axis {
                 Some(_) if bits % 8 != 0 => return refuse("has elements of less than a byte"),
                 Some(axis) => (self.splits.entry(name.clone()))
@@ -94,7 +94,8 @@ impl Gathered {
 pub(super) fn plan(listing: &mut Listing, ranks: usize) -> Result<Found> {
     let path: Arc<Path> = listing.source.join(file_name(0)).into();
     let (first, _, starts) = Contents::open(&path, 0)?;
-    let (old, mut all) = (first.ranks, Gathered { path, first, starts, splits: BTreeMap::new() });
+    let old = first.ranks;
+    let mut all = Gathered { path, first, starts, splits: BTreeMap::new() };
     (0..old).try_for_each(|rank| all.add(listing, rank))?;
     if let Some(name) = listing.names().into_iter().find(|name| is_shard(name)) {
         let problem = format!("it is an extra shard: rank 0's is one of {old}");

@@ -19,7 +19,8 @@ pub(super) fn diagnose(
     members: &[ProcessId],
     table: &AddressTable,
 ) -> Error {
-    let (names, limit) = (Names::new(members, table), table.peer_timeout);
+    let names = Names::new(members, table);
+    let limit = table.peer_timeout;
     let (kind, blamed, message) = match cause {
         &Cause::Lost(process, loss) => {
             let how = match loss {
@@ -41,7 +42,8 @@ pub(super) fn diagnose(
             )
         }
         Cause::Unreachable { process, from, reason } => {
-            let (lost, from) = (names.one(*process), names.one(*from));
+            let lost = names.one(*process);
+            let from = names.one(*from);
             let message =
                 format!("{lost} was lost during {title}: {from} cannot connect to it: {reason}");
             (ErrorKind::RankLost, vec![*process], message)
@@ -70,8 +72,8 @@ pub(super) fn diagnose(
             )
         }
         Cause::Unanswered { process, by, waited } => {
-            let (who, whom) =
-                (names.one(*process), by.map_or("any rank".into(), |by| names.one(by)));
+            let who = names.one(*process);
+            let whom = by.map_or("any rank".into(), |by| names.one(by));
             let message = format!(
                 "{title} timed out after {waited:?} (TIERCE_TIMEOUT): a send or receive of {who} was never matched by {whom}"
             );
@@ -100,9 +102,10 @@ pub(super) fn absentees(
     let present: HashSet<_> = present.iter().collect();
     let missing: Vec<_> =
         members.iter().filter(|process| !present.contains(process)).copied().collect();
-    let words = match missing.is_empty() {
-        true => "every rank entered it, but no data moved: check the links and the GPUs".into(),
-        false => format!("{} never entered it", Names::new(members, table).each(&missing)),
+    let words = if missing.is_empty() {
+        "every rank entered it, but no data moved: check the links and the GPUs".into()
+    } else {
+        format!("{} never entered it", Names::new(members, table).each(&missing))
     };
     (missing, words)
 }
@@ -142,11 +145,10 @@ impl<'a> Names<'a> {
         sides.sort_by_key(|(_, ranks)| (ranks.len(), std::cmp::Reverse(self.place(ranks[0]))));
         let alike = sides.iter().all(|(call, _)| call.title() == title);
         let told = sides.iter().enumerate().map(|(side, (call, ranks))| {
-            let who = match side + 1 == sides.len() && ranks.len() > 1 {
-                true => {
-                    format!("ranks {}", listed(ranks.iter().map(|&process| self.place(process))))
-                }
-                false => self.each(ranks),
+            let who = if side + 1 == sides.len() && ranks.len() > 1 {
+                format!("ranks {}", listed(ranks.iter().map(|&process| self.place(process))))
+            } else {
+                self.each(ranks)
             };
             format!("{who} {}", call.describe(!alike))
         });

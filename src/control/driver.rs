@@ -257,7 +257,8 @@ impl Driver {
 
     fn warn(&self, context: ContextId, warning: String, awaited: Vec<ProcessId>) {
         if let Some(watch) = self.watches.get(&context) {
-            let (shared, token) = (self.shared.clone(), self.token.clone());
+            let shared = self.shared.clone();
+            let token = self.token.clone();
             tokio::spawn(inquiry::warn(shared, token, watch.members.clone(), warning, awaited));
         }
     }

@@ -24,7 +24,8 @@ impl Calls for Status {
 
 /// As messages of every kind, from every offset, to a leader, a follower and a bootstrap root.
 pub fn control_messages(bytes: &[u8]) {
-    let (status, members) = (Status::default(), [0, 1, 2].map(ProcessId));
+    let status = Status::default();
+    let members = [0, 1, 2].map(ProcessId);
     let table = AddressTable { job: 0, peers: Vec::new(), peer_timeout: 50 * TICK };
     let mut protocols =
         [0, 1].map(|me| Protocol::new(ProcessId(me), 3, table.peer_timeout, &status));

@@ -139,7 +139,8 @@ impl Kernels {
         let found = self.functions.iter().find(|entry| entry.0 == key);
         let function = found.expect("every float type has its kernels").1;
         let blocks = count.div_ceil(TILE).clamp(1, MAX_BLOCKS) as u32;
-        let (stream, arguments) = (stream.as_raw().cast(), arguments.as_mut_ptr());
+        let stream = stream.as_raw().cast();
+        let arguments = arguments.as_mut_ptr();
         // SAFETY: the caller's promise. The driver copies the arguments before it returns.
         unsafe {
             cuda!(

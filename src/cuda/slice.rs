@@ -129,7 +129,8 @@ impl<T: Element> DeviceSlice<T> {
     /// # Errors
     /// If the stream is another GPU's, or the driver fails.
     pub fn set_stream(&mut self, stream: &Stream) -> Result<()> {
-        let (old, new) = (self.stream().device(), stream.device());
+        let old = self.stream().device();
+        let new = stream.device();
         if old.ordinal() != new.ordinal() {
             return Err(Error::invalid(format!("the stream is on {new:?}: expected {old:?}")));
         }
@@ -160,7 +161,8 @@ impl<T: Element> DeviceSlice<T> {
     /// If the lengths differ, or the driver fails.
     pub fn copy_from_host(&mut self, values: &[T]) -> Result<()> {
         if values.len() != self.len() {
-            let (given, len) = (values.len(), self.len());
+            let given = values.len();
+            let len = self.len();
             return Err(Error::invalid(format!("there are {given} values: expected {len}")));
         }
         // SAFETY: the lengths are equal, and the copy ends before the borrow does.

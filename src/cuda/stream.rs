@@ -54,7 +54,8 @@ impl Stream {
     }
 
     fn with_priority(device: &Device, priority: i32) -> Result<Self> {
-        let (mut handle, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING.0);
+        let mut handle = null_mut();
+        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING.0;
         // SAFETY: the call fills one handle.
         unsafe { cuda!(device, cuStreamCreateWithPriority(&mut handle, flags, priority)) }?;
         Ok(Self(Arc::new(Queue { device: device.clone(), handle, owner: None })))
@@ -69,7 +70,8 @@ impl Stream {
         handle: *mut c_void,
         owner: impl Any + Send + Sync,
     ) -> Self {
-        let (device, handle) = (device.clone(), handle.cast());
+        let device = device.clone();
+        let handle = handle.cast();
         Self(Arc::new(Queue { device, handle, owner: Some(Box::new(owner)) }))
     }
 
@@ -120,7 +122,8 @@ impl Stream {
 
     /// An event that completes once all that is queued so far has.
     pub(crate) fn mark(&self) -> Result<Event> {
-        let (mut handle, flags) = (null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING.0);
+        let mut handle = null_mut();
+        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING.0;
         // SAFETY: the call fills one handle.
         unsafe { cuda!(self.device(), cuEventCreate(&mut handle, flags)) }?;
         let event = Event { device: self.device().clone(), handle };

@@ -78,9 +78,11 @@ impl Reducer {
         let ranks: usize = (0..operands).map(|i| operand(i).1).sum();
         // Scaling by a power of two loses nothing, and keeps a sum of `bf16` within `f32`.
         let unit = (ranks.next_power_of_two() as f32).recip();
-        let (mut total, mut next) = (Block([0; _]), Block([0; _]));
+        let mut total = Block([0; _]);
+        let mut next = Block([0; _]);
         for (own, start) in own.chunks_mut(BLOCK_BYTES / 2).zip((0..).step_by(BLOCK_BYTES / 2)) {
-            let (total, next) = (&mut total.0[..2 * own.len()], &mut next.0[..2 * own.len()]);
+            let total = &mut total.0[..2 * own.len()];
+            let next = &mut next.0[..2 * own.len()];
             for i in 0..operands {
                 let (halves, weight) = operand(i);
                 let halves = halves.map_or(&*own, |halves| &halves[start..][..own.len()]);

@@ -14,13 +14,15 @@ pub(crate) fn scale(
     divisor: f32,
 ) {
     const BLOCK: usize = 512;
-    let (isa, mut wide) = (Isa::best(), [0; BLOCK * size_of::<f32>()]);
+    let isa = Isa::best();
+    let mut wide = [0; BLOCK * size_of::<f32>()];
     let blocks = target.chunks_mut(BLOCK * to.size()).zip(source.chunks(BLOCK * from.size()));
     for (target, source) in blocks {
         let values = if to.is_half() { &mut wide[..source.len()] } else { &mut *target };
-        match from.is_half() {
-            true => widen(isa, from, values, source, 1.0),
-            false => values.copy_from_slice(source),
+        if from.is_half() {
+            widen(isa, from, values, source, 1.0)
+        } else {
+            values.copy_from_slice(source)
         }
         match from {
             _ if divisor == 1.0 => {}

@@ -102,7 +102,8 @@ fn quantize(frame: &mut [u8], values: &[u8]) {
     /// Adding this rounds a small number to a whole one, and leaves that in the lowest bits.
     const ROUNDER: f32 = (3 << 22) as f32;
     for (frame, values) in frame.chunks_mut(SCALE_BYTES + BLOCK).zip(values.chunks(BLOCK_BYTES)) {
-        let (mut block, mut codes) = ([0f32; BLOCK], [0i8; BLOCK]);
+        let mut block = [0f32; BLOCK];
+        let mut codes = [0i8; BLOCK];
         bytes_of_mut(&mut block)[..values.len()].copy_from_slice(values);
         let magnitude = |x: &f32| if x.is_finite() { x.abs().to_bits() } else { 0 };
         let largest = f32::from_bits(block.iter().map(magnitude).fold(0, u32::max));
@@ -139,8 +140,8 @@ mod tests {
     use bytemuck::{cast_slice, cast_slice_mut};
 
     fn round_trip(wire: Wire, values: &[f32]) -> Vec<f32> {
-        let (mut frame, mut back) =
-            (vec![0; wire.encoded_len(size_of_val(values))], values.to_vec());
+        let mut frame = vec![0; wire.encoded_len(size_of_val(values))];
+        let mut back = values.to_vec();
         wire.encode(&mut frame, cast_slice(values));
         wire.decode(cast_slice_mut(&mut back), &frame);
         back

@@ -24,7 +24,8 @@ pub(super) const SYMBOL: usize = size_of::<Symbol>();
 
 fn symbols(ranks: std::ops::Range<usize>, len: usize) -> Vec<Symbol> {
     let hashes = ranks.clone().map(|rank| Rng::with_seed(rank as u64).u64(..));
-    let (contributors, ranks) = (hashes.fold(0, u64::wrapping_add), ranks.len() as u32);
+    let contributors = hashes.fold(0, u64::wrapping_add);
+    let ranks = ranks.len() as u32;
     (0..len as u32).map(|position| Symbol { contributors, ranks, position }).collect()
 }
 

@@ -53,7 +53,8 @@ impl Worker {
     ) -> io::Result<Self> {
         let inbox = Arc::new(Inbox::default());
         let serve = {
-            let (job, inbox) = (job.clone(), inbox.clone());
+            let job = job.clone();
+            let inbox = inbox.clone();
             move || serve(&job, &inbox, messages.as_deref())
         };
         Ok(Self { job, inbox, thread: Some(spawn_background(name, serve)?) })

@@ -40,7 +40,8 @@ impl TensorFile {
         let unreadable = |cause| format!("it cannot be read: {cause}");
         // Opening a pipe would wait for a writer.
         let kind = path.metadata().map_err(unreadable)?;
-        let (len, mut prefix) = (kind.len(), [0; 8]);
+        let len = kind.len();
+        let mut prefix = [0; 8];
         if !kind.is_file() || len < 8 {
             return Err("it is no safetensors file, or is truncated".into());
         }
@@ -100,7 +101,8 @@ pub(crate) fn header(
 ) -> Vec<u8> {
     let mut metadata = metadata.clone();
     metadata.extend([(KIND.into(), kind.into()), (VERSION.into(), version.to_string())]);
-    let (mut entries, mut end) = (Map::from_iter([("__metadata__".into(), json!(metadata))]), 0);
+    let mut entries = Map::from_iter([("__metadata__".into(), json!(metadata))]);
+    let mut end = 0;
     for tensor @ Tensor { name, dtype, shape } in tensors {
         let offsets = [end, end + tensor.bytes()];
         entries

@@ -47,7 +47,8 @@ fn put(
     fill: impl FnOnce(&File, &Path) -> io::Result<()>,
     remove: impl FnOnce(&Path) -> io::Result<()>,
 ) -> io::Result<()> {
-    let (partial, folder) = (partial_path(path)?, folder_of(path));
+    let partial = partial_path(path)?;
+    let folder = folder_of(path);
     // What it leads to would be emptied.
     if partial.is_symlink() {
         return Err(io::Error::other(format!("the link {partial:?} is in the way")));

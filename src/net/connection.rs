@@ -48,6 +48,8 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.open.iter().for_each(|(_, reader)| reader.abort());
+        if let Some((_, reader)) = &self.open {
+            reader.abort();
+        }
     }
 }

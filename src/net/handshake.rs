@@ -197,7 +197,8 @@ mod tests {
     #[tokio::test]
     async fn each_end_refuses_another_version() {
         let listener = Socket::listen(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).unwrap();
-        let (address, token) = (listener.local_address().unwrap().into(), Token::new(""));
+        let address = listener.local_address().unwrap().into();
+        let token = Token::new("");
         let newer = Greeting { version: (VERSION + 1).to_le_bytes(), ..Greeting::new() };
         // With a proof, so that an end that overlooks the version does not wait for one.
         let opening = [bytes_of(&newer), &Proof::default()].concat();

@@ -133,7 +133,8 @@ impl<T: Element> Readable<T> for DeviceSlice<T> {
 
 impl<T: Element> Writable<T> for DeviceSlice<T> {
     fn output(&mut self) -> Output<'_> {
-        let (bytes, host) = (self.region.bytes, Bytes::new::<T>(&mut []));
+        let bytes = self.region.bytes;
+        let host = Bytes::new::<T>(&mut []);
         Operand { dtype: T::DTYPE, bytes, host, device: Some(&self.region) }
     }
 }

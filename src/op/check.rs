@@ -235,7 +235,8 @@ impl Checker {
         if buffer.bytes.is_multiple_of(ranks * buffer.dtype.size()) {
             return Ok(Shares::Equal { each: buffer.bytes / ranks, ranks });
         }
-        let (len, name) = (buffer.len(), buffer.name);
+        let len = buffer.len();
+        let name = buffer.name;
         Err(format!("{len} elements in its {name}: expected a multiple of the {ranks} ranks"))
     }
 

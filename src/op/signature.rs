@@ -144,9 +144,10 @@ impl Signature {
     pub(crate) fn arguments(&self) -> Option<String> {
         let mut arguments = String::new();
         if let Some(dtype) = self.choice(DTYPE, &DType::ALL) {
-            arguments += &match self.get(COLLECTIVE) == Some(Collective::AllToAllVarying as usize) {
-                true => dtype.to_string(),
-                false => format!("{} × {dtype}", self.bytes / dtype.size() as u64),
+            arguments += &if self.get(COLLECTIVE) == Some(Collective::AllToAllVarying as usize) {
+                dtype.to_string()
+            } else {
+                format!("{} × {dtype}", self.bytes / dtype.size() as u64)
             };
         }
         if let Some(op) = self.choice(OP, &ReduceOp::ALL) {

@@ -96,7 +96,8 @@ mod tests {
     fn chunks_tile_the_buffer_within_their_limit() {
         let mut rng = fastrand::Rng::with_seed(2);
         for _ in 0..2000 {
-            let (bytes, largest) = (rng.usize(..100_000), GRAIN << rng.u32(..10));
+            let bytes = rng.usize(..100_000);
+            let largest = GRAIN << rng.u32(..10);
             let chunks = Chunks::new(bytes, largest, rng.usize(1..9));
             let end = (0..chunks.count()).fold(0, |end, chunk| {
                 let range = chunks.range(chunk);

@@ -12,7 +12,8 @@ pub(crate) fn expand(list: &str) -> Option<Vec<String>> {
     };
     let mut hosts = Vec::new();
     for pattern in list.trim().split(is_between_names) {
-        let (mut names, mut rest) = (vec![String::new()], pattern);
+        let mut names = vec![String::new()];
+        let mut rest = pattern;
         while let Some((text, after)) = rest.split_once('[') {
             let (ranges, after) = after.split_once(']')?;
             let numbers = numbers(ranges).filter(|all| all.len() * names.len() <= MAX_HOSTS)?;
@@ -34,8 +35,9 @@ fn numbers(ranges: &str) -> Option<Vec<String>> {
     let mut numbers = Vec::new();
     for range in ranges.split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let (width, first, last) =
-            (first.len(), first.parse::<usize>().ok()?, last.parse::<usize>().ok()?);
+        let width = first.len();
+        let first = first.parse::<usize>().ok()?;
+        let last = last.parse::<usize>().ok()?;
         if last.checked_sub(first)? >= MAX_HOSTS.saturating_sub(numbers.len()) {
             return None;
         }

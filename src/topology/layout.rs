@@ -39,7 +39,8 @@ pub(crate) struct Layout {
 impl Layout {
     /// Groups ranks that have equal keys, in order of first appearance.
     pub(crate) fn by_key(keys: impl IntoIterator<Item = impl Eq + Hash>) -> Self {
-        let (mut nodes, mut places) = (Vec::<Vec<Rank>>::new(), Vec::new());
+        let mut nodes = Vec::<Vec<Rank>>::new();
+        let mut places = Vec::new();
         let mut seen = HashMap::new();
         for (rank, key) in keys.into_iter().enumerate() {
             let node = *seen.entry(key).or_insert_with(|| {

@@ -82,7 +82,9 @@ impl<T: Element, B: BufferMut<T> + Send + 'static> GradientBuckets<T, B> {
             return Err(Error::invalid(format!("parameter {name:?} is registered twice")));
         }
 
-        let (mut buckets, mut end, mut bytes) = (Vec::new(), gradients.len(), 0);
+        let mut buckets = Vec::new();
+        let mut end = gradients.len();
+        let mut bytes = 0;
         for (first, (_, buffer)) in gradients.iter().enumerate().rev() {
             bytes += buffer.element_count() * size_of::<T>();
             if bytes >= bucket_bytes || first == 0 {

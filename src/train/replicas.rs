@@ -124,11 +124,13 @@ where
             )));
         }
         trainer.admit_replicas(count)?;
-        let (trainer, make) = (trainer.clone(), Arc::new(make));
+        let trainer = trainer.clone();
+        let make = Arc::new(make);
         let shared =
             Arc::new(Shared { trainer, is_stopping: false.into(), failure: OnceLock::new() });
         let spawn = |replica| {
-            let (own, make) = (shared.clone(), make.clone());
+            let own = shared.clone();
+            let make = make.clone();
             let life = move || {
                 let Some(mut step) = own.run(replica, || make(replica)) else { return };
                 while own.run(replica, || step(&own.trainer)).is_some() {}

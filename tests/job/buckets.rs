@@ -16,7 +16,8 @@ fn buckets(ctx: &HeterParallelContext) -> Result<GradientBuckets<f32, Vec<f32>>>
 #[test]
 fn gradients_may_come_in_any_order_and_over_several_passes() {
     Job::of(|ctx| {
-        let (mut buckets, mut rng) = (buckets(&ctx)?, fastrand::Rng::with_seed(ctx.rank() as u64));
+        let mut buckets = buckets(&ctx)?;
+        let mut rng = fastrand::Rng::with_seed(ctx.rank() as u64);
         let mut weights = LENS.map(|len| input::<f32>(ctx.rank(), len));
         buckets.broadcast(&mut weights)?;
         assert!(weights == LENS.map(|len| input::<f32>(0, len)));

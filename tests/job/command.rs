@@ -124,7 +124,8 @@ fn processes_that_leave_the_group_end_with_the_job() {
             let wait = format!("until [ -e {} ]; do sleep 0.01; done", flag.display());
             let line = format!("[ $RANK = 0 ] && {{ {wait}; exit 3; }}; {stray}");
             let launcher = run_shell("run -n 2", &line);
-            let (pids, start) = (await_pids(&launcher, 1), Instant::now());
+            let pids = await_pids(&launcher, 1);
+            let start = Instant::now();
             if killed {
                 launcher.signal(Signal::KILL)
             } else {

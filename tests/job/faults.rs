@@ -10,7 +10,8 @@ use tierce::{ReduceOp::*, Wire};
 #[test]
 fn ranks_that_differ_all_hear_both_sides() {
     let job = Job::of(|ctx| {
-        let (mut data, odd) = (vec![0f32; 2048], ctx.rank() == 2);
+        let mut data = vec![0f32; 2048];
+        let odd = ctx.rank() == 2;
         let failure = match (&*given("DIFFERENCE"), odd) {
             ("root", _) => ctx.broadcast(&mut data, odd.into()),
             ("wire", true) => ctx.all_reduce(&mut data, Sum.over(Wire::Int8)),
@@ -71,10 +72,10 @@ fn a_killed_rank_is_named_by_every_survivor() {
 
 #[test]
 fn a_rank_that_returns_early_is_named() {
-    let job = Job::of(|ctx| match given("LEAVER") == ctx.rank().to_string() {
-        true => Ok(()),
-        false => check_sum(&ctx),
-    });
+    let job =
+        Job::of(
+            |ctx| if given("LEAVER") == ctx.rank().to_string() { Ok(()) } else { check_sum(&ctx) },
+        );
     for leaver in [0, 3] {
         let mut ranks = job.with("LEAVER", leaver).start();
         assert!(ranks.remove(leaver).end().0.success());

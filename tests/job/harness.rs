@@ -107,7 +107,8 @@ impl Job {
         let test = thread::current().name().unwrap().into();
         let flags = ["--exact", "--nocapture", "--include-ignored", "--quiet"].map(OsString::from);
         let program = [std::env::current_exe().unwrap().into(), test].into_iter().chain(flags);
-        let (program, port) = (program.collect(), Port::reserve());
+        let program = program.collect();
+        let port = Port::reserve();
         Self { program, port, nodes: Vec::new(), variables: Vec::new() }.on(&[2, 2])
     }
 

@@ -68,8 +68,8 @@ fn a_host_file_starts_a_job_over_one_connection_a_host() {
 
 #[test]
 fn the_folder_the_chosen_variables_and_any_arguments_arrive_as_they_are() {
-    let (hosts, odd) =
-        (Hosts::new(), ["two  words", "it's \"so\"", "$(touch oops) `id` *", "", "-n"]);
+    let hosts = Hosts::new();
+    let odd = ["two  words", "it's \"so\"", "$(touch oops) `id` *", "", "-n"];
     let mut run = hosts.tierce("run --hosts a:1 -x KEPT");
     run.args([
         "--",
@@ -153,10 +153,8 @@ fn no_process_outlives_the_launcher_or_its_connection() {
 
 #[test]
 fn a_failure_is_named_with_its_host_and_the_job_can_start_again() {
-    let (hosts, line) = (
-        Hosts::new(),
-        "echo try $TIERCE_RESTART_COUNT; [ $RANK$TIERCE_RESTART_COUNT != 10 ] || kill -9 $$",
-    );
+    let hosts = Hosts::new();
+    let line = "echo try $TIERCE_RESTART_COUNT; [ $RANK$TIERCE_RESTART_COUNT != 10 ] || kill -9 $$";
     let (status, text) = hosts.shell("run --hosts a:1,b:1", line).end();
     assert!(status.code() == Some(137) && text.contains("rank 1 failed on b: signal: 9"), "{text}");
     let text =
@@ -210,7 +208,8 @@ fn a_slurm_allocation_needs_no_list_and_a_dry_run_starts_nothing() {
 #[test]
 fn rank_0_reads_the_input_and_there_is_a_rank_for_each_gpu() {
     let line = format!("head -c 300000 /dev/zero | {} run -- wc -c", env!("CARGO_BIN_EXE_tierce"));
-    let (machine, mut shell) = (crate::gpu::Machine::new(), crate::harness::clean_command("sh"));
+    let machine = crate::gpu::Machine::new();
+    let mut shell = crate::harness::clean_command("sh");
     let text = all_succeed([shell
         .args(["-c", &line])
         .envs(machine.variables())

@@ -34,14 +34,17 @@ fn assert_starts_three(job: &Job, launcher: &mut Command) {
 #[test]
 #[ignore = "needs sshd: scripts/test-launchers"]
 fn under_sshd() {
-    let (job, folder, port) = (job(), tempfile::tempdir().unwrap(), Port::reserve());
+    let job = job();
+    let folder = tempfile::tempdir().unwrap();
+    let port = Port::reserve();
     let path = |name: &str| folder.path().join(name).display().to_string();
     for key in ["host", "user", "stranger"] {
         all_succeed([clean_command("ssh-keygen")
             .args(["-q", "-t", "ed25519", "-N", "", "-f", &path(key)])
             .spawn_logged()]);
     }
-    let (host, keys) = (path("host"), path("user.pub"));
+    let host = path("host");
+    let keys = path("user.pub");
     let settings = format!(
         "Port {}\nListenAddress 127.0.0.1\nListenAddress 127.0.0.2\nHostKey {host}\nAuthorizedKeysFile {keys}\n\
          StrictModes no\nPidFile none\nUsePAM yes\n",
@@ -125,7 +128,8 @@ fn under_mpich() {
 #[test]
 #[ignore = "needs Paddle: scripts/test-launchers"]
 fn under_paddle() {
-    let (job, logs) = (job(), tempfile::tempdir().unwrap());
+    let job = job();
+    let logs = tempfile::tempdir().unwrap();
     let mut launch = installed(
         "paddle/bin/python",
         "-m paddle.distributed.launch --host 127.0.0.1 --nproc_per_node 3 --log_dir",

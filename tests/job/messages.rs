@@ -13,8 +13,10 @@ const LARGE: usize = 3_000_001;
 
 /// Sizes on both sides of an eager message and of a bounce buffer.
 pub fn check_ring(ctx: &HeterParallelContext, memory: &impl Memory) -> Result<()> {
-    let (me, ranks) = (ctx.rank(), ctx.world_size());
-    let (next, previous) = ((me + 1) % ranks, (me + ranks - 1) % ranks);
+    let me = ctx.rank();
+    let ranks = ctx.world_size();
+    let next = (me + 1) % ranks;
+    let previous = (me + ranks - 1) % ranks;
     for len in [0, 1, 32_768, 32_769, 1 << 19, (1 << 19) + 1, LARGE] {
         let own = memory.hold(input::<i16>(me, len))?;
         let [mut first, mut second] = [memory.hold(vec![0; len])?, memory.hold(vec![0; len])?];
@@ -38,7 +40,8 @@ fn messages_of_any_size_arrive_within_a_node_and_between_nodes() {
 #[test]
 fn a_waiting_send_holds_up_no_other_tag_and_no_collective() {
     Job::of(|ctx| {
-        let (peer, lens) = (ctx.rank() ^ 2, [LARGE, 5, LARGE, 5]);
+        let peer = ctx.rank() ^ 2;
+        let lens = [LARGE, 5, LARGE, 5];
         let tags = || [7, 7, 8, u64::MAX].into_iter().zip(lens).enumerate();
         let sends: Vec<_> = tags()
             .map(|(i, (tag, len))| ctx.start_send_tagged(input::<u8>(i, len), peer, tag))
@@ -60,9 +63,10 @@ fn many_threads_and_started_messages_share_the_sockets() {
         let chat = |tag: u64| {
             let mut rng = fastrand::Rng::with_seed(tag);
             for round in 0..40 {
-                let (peer, most) = (ctx.rank() ^ rng.usize(1..4), 1 << rng.u32(..22));
-                let (own, mut theirs) =
-                    (input::<u8>(ctx.rank() + round, rng.usize(..most)), Vec::new());
+                let peer = ctx.rank() ^ rng.usize(1..4);
+                let most = 1 << rng.u32(..22);
+                let own = input::<u8>(ctx.rank() + round, rng.usize(..most));
+                let mut theirs = Vec::new();
                 theirs.resize(own.len(), 0);
                 ctx.scope(|scope| {
                     let receive = scope.start_recv_tagged(&mut theirs, peer, tag);
@@ -128,7 +132,7 @@ fn thousands_of_open_receives_each_get_their_own_message() {
         let peer = ctx.rank() ^ 1;
         // Every fifth takes any sender, so it and those behind it cannot be cleared in advance.
         let start = |i: u64| {
-            ctx.start_recv_tagged([0], Some(peer).filter(|_| !i.is_multiple_of(5)), i % 1001)
+            ctx.start_recv_tagged([0u64], Some(peer).filter(|_| !i.is_multiple_of(5)), i % 1001)
         };
         let receives: Vec<_> = (0..4004).map(start).collect();
         for tag in (0..1001).rev() {

@@ -7,7 +7,8 @@ use tierce::ReduceOp::Sum;
 #[test]
 fn counters_give_the_bytes_on_each_link_and_name_a_straggler() {
     let job = Job::of(|ctx| {
-        let (me, late) = (ctx.rank(), Duration::from_millis(600));
+        let me = ctx.rank();
+        let late = Duration::from_millis(600);
         ctx.all_reduce(&mut vec![0u8; 1 << 20], Sum)?;
         ctx.send_recv(&[0u8; 100], me ^ 2, &mut [0; 100], me ^ 2)?;
         let before = ctx.counters();

@@ -34,7 +34,8 @@ fn check_steps<B: BufferMut<f32> + Send + 'static>(
     hold: impl Fn(Vec<f32>) -> Result<B>,
     read: impl Fn(B) -> Result<Vec<f32>>,
 ) -> Result<()> {
-    let ((previous, next), rank) = (grid.neighbours(Axis::Pipeline), ctx.rank());
+    let (previous, next) = grid.neighbours(Axis::Pipeline);
+    let rank = ctx.rank();
     let most = grid.shape().degree(Axis::Pipeline) - grid.coordinate(Axis::Pipeline);
     let pass = |number, input: Option<Activation<B>>, from: Option<usize>, sign| {
         let input = input.map(|input| (input.shape, read(input.data).unwrap()));
@@ -48,9 +49,12 @@ fn check_steps<B: BufferMut<f32> + Send + 'static>(
             hold(values(rank, number, sign))?,
         )))
     };
-    let (mut gradients, live) = ([[9.0f32]], Rc::new(()));
+    let mut gradients = [[9.0f32]];
+    let live = Rc::new(());
     for count in [1, 2, 16] {
-        let (mut peak, mut backwards, mut optimized) = (0, 0, false);
+        let mut peak = 0;
+        let mut backwards = 0;
+        let mut optimized = false;
         pipeline.train(
             count,
             &mut gradients,
@@ -109,7 +113,8 @@ fn activations_of_any_shape_pass_in_order_and_gradients_are_averaged() {
 #[test]
 fn activations_pass_between_device_buffers() {
     let job = Job::of(|ctx| {
-        let (grid, stream) = (grid(&ctx)?, Stream::new(&ctx.device()?)?);
+        let grid = grid(&ctx)?;
+        let stream = Stream::new(&ctx.device()?)?;
         let pipeline = Pipeline::with_buffers(&grid, |len| DeviceSlice::zeros(&stream, len))?;
         let hold = |values: Vec<f32>| DeviceSlice::from_host(&stream, &values);
         check_steps((&ctx, &grid), pipeline, hold, |data| data.to_vec())
@@ -120,7 +125,8 @@ fn activations_pass_between_device_buffers() {
 /// Steps of `COUNT` micro-batches for ever, in which the closure that `FAULT` names goes wrong.
 fn faulty() -> Job {
     Job::of(|ctx| {
-        let (grid, fault) = (grid(&ctx)?, given("FAULT"));
+        let grid = grid(&ctx)?;
+        let fault = given("FAULT");
         let mut pipeline = Pipeline::new(&grid)?;
         let work = |task: &str, number: usize| -> Result<_, BoxError> {
             let sizes = match fault.strip_prefix(&format!("{task} {number} ")) {

@@ -117,7 +117,8 @@ pub fn assert_reduced<T: Sample>(found: &[T], expected: &[T], op: ReduceOp) {
     assert_eq!(found.len(), expected.len());
     let differs = |(&a, &b): (&T, &T)| a != b && !(op == Avg && a.is_near(b));
     if let Some(at) = found.iter().zip(expected).position(differs) {
-        let (name, len) = (std::any::type_name::<T>(), found.len());
+        let name = std::any::type_name::<T>();
+        let len = found.len();
         panic!("{op:?} of {len} × {name} has {:?} at {at}: expected {:?}", found[at], expected[at]);
     }
 }

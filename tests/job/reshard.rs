@@ -53,7 +53,8 @@ fn reshard(source: &Files, ranks: usize) -> Result<Files> {
         Resharding::new(&from, &to, ranks).and_then(|plan| plan.run().map(|()| plan.bytes()));
     assert!(files(from) == *source);
     assert_eq!(folder.path().read_dir().unwrap().count(), 1 + usize::from(outcome.is_ok()));
-    let (bytes, target) = (outcome?, files(to));
+    let bytes = outcome?;
+    let target = files(to);
     assert_eq!(bytes, target.values().map(|bytes| bytes.len() as u64).sum::<u64>());
     Ok(target)
 }
@@ -105,7 +106,8 @@ fn made(seed: u64, [rows, classes]: [usize; 2], ranks: usize) -> Files {
     let (code, size) = types[seed as usize / 2 % types.len()];
     let meta =
         format!(r#"{{"num_classes": {classes}, "pretrain_nranks": {ranks}, "emb_dim": {rows}}}"#);
-    let (mut all, ours) = (Files::from([("meta.json".into(), meta.into())]), tempdir().unwrap());
+    let mut all = Files::from([("meta.json".into(), meta.into())]);
+    let ours = tempdir().unwrap();
     for rank in 0..ranks {
         let each = classes.div_ceil(ranks);
         let own = each * rank..classes.min(each * (rank + 1));
@@ -224,7 +226,8 @@ fn a_bad_folder_of_paddles_is_refused_with_the_file_and_the_cause() {
 
 #[test]
 fn a_bad_folder_of_shards_is_refused_with_the_file_and_the_cause() {
-    let (source, name) = (made(1, [2, 9], 3), "rank-00001.safetensors");
+    let source = made(1, [2, 9], 3);
+    let name = "rank-00001.safetensors";
     let own = &source[Path::new(name)];
     let other = |seed, shape, ranks| made(seed, shape, ranks).remove(Path::new(name));
     let mut changed = own.clone();

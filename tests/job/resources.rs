@@ -51,7 +51,8 @@ pub fn held() -> [usize; 2] {
 #[test]
 fn a_warm_call_allocates_nothing() {
     let job = Job::of(|ctx| {
-        let (mut data, mut halves) = (vec![0f32; 1 << 20], vec![f16::ONE; 1 << 20]);
+        let mut data = vec![0f32; 1 << 20];
+        let mut halves = vec![f16::ONE; 1 << 20];
         let mut calls = || {
             for len in [1, 1000, 1 << 20] {
                 ctx.all_reduce(&mut data[..len], Sum)?;
@@ -59,7 +60,8 @@ fn a_warm_call_allocates_nothing() {
                 ctx.broadcast(&mut data[..len], 1)?;
                 ctx.reduce(&mut data[..len], Sum, 1)?;
                 ctx.average(&mut [&mut halves[..len]])?;
-                let (ranks, each) = (ctx.world_size(), len / 16);
+                let ranks = ctx.world_size();
+                let each = len / 16;
                 let (input, output) = data[..2 * each * ranks].split_at_mut(each * ranks);
                 ctx.reduce_scatter(input, &mut output[..each], Sum)?;
                 ctx.all_gather(&input[..each], output)?;
@@ -125,7 +127,9 @@ fn a_thousand_groups_leave_nothing() {
             ctx.barrier().map(|()| std::thread::sleep(Duration::from_millis(300)))
         };
         use_groups(20)?;
-        let (before, heap, threads) = (held(), HEAP.load(Relaxed), status("Threads"));
+        let before = held();
+        let heap = HEAP.load(Relaxed);
+        let threads = status("Threads");
         use_groups(1000)?;
         let is_back = || {
             held() <= before && status("Threads") <= threads && HEAP.load(Relaxed) < heap + 30_000

@@ -56,8 +56,8 @@ fn drawn_layouts_and_sizes_are_right() {
 #[test]
 fn every_rank_and_every_run_gets_the_same_bits() {
     let job = Job::of(|ctx| {
-        let (mut rng, mut hash) =
-            (fastrand::Rng::with_seed(ctx.rank() as u64), DefaultHasher::new());
+        let mut rng = fastrand::Rng::with_seed(ctx.rank() as u64);
+        let mut hash = DefaultHasher::new();
         for (op, len) in
             [Sum, Prod, Min, Max, Avg].into_iter().flat_map(|op| [(op, 999), (op, 99_999)])
         {
@@ -129,7 +129,9 @@ fn min_and_max_pass_on_any_ranks_nan() {
 #[test]
 fn a_call_that_every_rank_refuses_leaves_the_context_usable() {
     Job::of(|ctx| {
-        let (three, four, eight) = (&mut [0u8; 3], &mut [0u8; 4], &mut [0u8; 8]);
+        let three = &mut [0u8; 3];
+        let four = &mut [0u8; 4];
+        let eight = &mut [0u8; 8];
         for (outcome, expected) in [
             (ctx.broadcast(three, 4), "broadcast has root 4: expected a rank from 0 to 3"),
             (ctx.reduce(three, Sum, usize::MAX), "reduce has root 18446744073709551615"),
@@ -171,7 +173,8 @@ fn a_lossy_wire_format_stays_near_and_gives_every_rank_the_same_bits() {
         let mut input: Vec<f32> = (0..1_000_004).map(|_| normal()).collect();
         input[ctx.rank()] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 0.0][ctx.rank() % 4];
         for op in [Sum, Avg] {
-            let (mut exact, mut lossy) = (input.clone(), input.clone());
+            let mut exact = input.clone();
+            let mut lossy = input.clone();
             ctx.all_reduce(&mut exact, op.over(Wire::Exact))?;
             ctx.all_reduce(&mut lossy, op)?;
             assert!(lossy[0].is_nan() && lossy[1..3] == [f32::INFINITY, f32::NEG_INFINITY]);

@@ -61,7 +61,8 @@ fn a_group_whose_reader_is_absent_holds_up_no_other() {
 #[test]
 fn messages_that_fill_every_link_of_a_ring_hold_up_no_collective() {
     let job = Job::of(|ctx| {
-        let (me, ranks) = (ctx.rank(), ctx.world_size());
+        let me = ctx.rank();
+        let ranks = ctx.world_size();
         let previous = (me + ranks - 1) % ranks;
         for (count, len) in [(200, 1), (40, 64 << 10)] {
             let start = |i| ctx.start_send(input::<u8>(me + i, len), (me + 1) % ranks);
@@ -120,7 +121,8 @@ fn started_calls_on_separate_buffers_are_on_the_wire_at_once() {
 fn started_calls_on_one_buffer_go_in_turn() {
     Job::of(|ctx| {
         let mut values = vec![ctx.rank() as i64; 300_000];
-        let (address, len) = (values.as_mut_ptr(), values.len());
+        let address = values.as_mut_ptr();
+        let len = values.len();
         // SAFETY: the values outlive the calls, which take effect one after another.
         let start =
             |_| ctx.start_all_reduce(unsafe { HostSlice::from_raw_parts(address, len, ()) }, Sum);
@@ -138,7 +140,8 @@ fn started_calls_on_one_buffer_go_in_turn() {
 #[test]
 fn blocking_and_started_forms_of_a_small_call_meet() {
     let job = Job::of(|ctx| {
-        let (me, ranks) = (ctx.rank(), ctx.world_size());
+        let me = ctx.rank();
+        let ranks = ctx.world_size();
         for (turn, each) in [0, 1, 20, 21, 2048, 16_384, 16_385].into_iter().enumerate() {
             let own = input::<i32>(me, each * ranks);
             let mut share = vec![0; each];

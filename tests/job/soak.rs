@@ -23,8 +23,11 @@ fn mixed_calls(
     group: &HeterParallelContext,
     rng: &mut Rng,
 ) -> Result<()> {
-    let (me, ranks, most) = (ctx.rank(), ctx.world_size(), 1 << rng.u32(..15));
-    let (len, previous) = (rng.usize(..most), (me + ranks - 1) % ranks);
+    let me = ctx.rank();
+    let ranks = ctx.world_size();
+    let most = 1 << rng.u32(..15);
+    let len = rng.usize(..most);
+    let previous = (me + ranks - 1) % ranks;
     table::check::<i32>(if rng.bool() { ctx } else { group }, &Host, len, &[Sum])?;
     let started =
         ctx.start_send_recv(input::<i64>(me, len), (me + 1) % ranks, vec![0; len], previous);
@@ -34,10 +37,12 @@ fn mixed_calls(
 
 fn one_rank(ctx: HeterParallelContext) -> Result<()> {
     let rng = &mut Rng::with_seed(given("SEED").parse().unwrap());
-    let ((nodes, victim, fault), ctx) = (draw(rng), Arc::new(ctx));
+    let (nodes, victim, fault) = draw(rng);
+    let ctx = Arc::new(ctx);
     let all: Vec<_> = (0..nodes.len()).collect();
-    let (group, delay, last_round) =
-        (Arc::new(ctx.group(&all)?), rng.u64(..30_000), rng.usize(..4));
+    let group = Arc::new(ctx.group(&all)?);
+    let delay = rng.u64(..30_000);
+    let last_round = rng.usize(..4);
     let strike = (ctx.rank() == victim).then(|| {
         let both = [&ctx, &group].map(Arc::clone);
         std::thread::spawn(move || {
@@ -76,8 +81,8 @@ fn one_rank(ctx: HeterParallelContext) -> Result<()> {
 #[ignore = "takes minutes: cargo test --test job -- --ignored soak"]
 fn soak() {
     let job = Job::of(one_rank).with("TIERCE_PEER_TIMEOUT", 2).with("TIERCE_TIMEOUT", 30);
-    let (jobs, shared_memory) =
-        (given("JOBS").parse().unwrap_or(1000), || std::fs::read_dir("/dev/shm").unwrap().count());
+    let jobs = given("JOBS").parse().unwrap_or(1000);
+    let shared_memory = || std::fs::read_dir("/dev/shm").unwrap().count();
     let before = shared_memory();
     let one_job = |seed: u64| {
         let (nodes, victim, fault) = draw(&mut Rng::with_seed(seed));

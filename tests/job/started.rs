@@ -69,7 +69,9 @@ fn a_scope_waits_for_calls_whose_handles_were_forgotten() {
 fn a_call_keeps_foreign_memory_alive_and_a_dropped_context_waits_for_it() {
     Job::of(|ctx| {
         let mut values = input::<i32>(ctx.rank(), 100_000);
-        let (address, len, owner) = (values.as_mut_ptr(), values.len(), Arc::new(values));
+        let address = values.as_mut_ptr();
+        let len = values.len();
+        let owner = Arc::new(values);
         // SAFETY: the owner holds those elements, and they are read only after the call.
         drop(ctx.start_all_reduce(
             unsafe { HostSlice::from_raw_parts(address, len, owner.clone()) },

@@ -61,7 +61,8 @@ fn a_host_name_that_resolves_to_another_loopback_address_makes_one_node() {
 
 #[test]
 fn endpoints_may_mix_names_ipv4_and_ipv6() {
-    let (job, ports) = (listed_job(), [(); 4].map(|()| Port::reserve()));
+    let job = listed_job();
+    let ports = [(); 4].map(|()| Port::reserve());
     let other = if TcpListener::bind("[::1]:0").is_ok() { "[::1]" } else { "[::ffff:127.0.0.2]" };
     let list = endpoints(&["localhost", other, "127.0.0.1", other], &ports);
     assert_places(job.with("ENDPOINTS", list).succeeds(), &[0, 0, 1, 1], 2);
@@ -88,7 +89,8 @@ fn rank_0_may_start_last() {
 #[test]
 fn a_node_that_never_starts_is_listed_by_every_rank() {
     let job = Job::of(sum_and_tell).on(&[2, 2, 2]).with("TIERCE_TIMEOUT", 3);
-    let (without_last, without_first) = (job.on(&[2, 2, 2]), job.on(&[2, 2, 2]));
+    let without_last = job.on(&[2, 2, 2]);
+    let without_first = job.on(&[2, 2, 2]);
     let ranks = [0, 1, 2, 3].map(|rank| without_last.start_rank(rank));
     let orphans = [2, 3].map(|rank| without_first.start_rank(rank));
     all_fail_with(ranks, &["Timeout [4, 5]", "missing rank 4 and rank 5"]);
@@ -174,7 +176,8 @@ fn ranks_with_one_address_that_cannot_share_memory_use_tcp() {
 
 #[test]
 fn a_busy_port_is_named() {
-    let (job, holder) = (Job::of(sum_and_tell), TcpListener::bind("127.0.0.1:0").unwrap());
+    let job = Job::of(sum_and_tell);
+    let holder = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = holder.local_addr().unwrap().port().to_string();
     let words = [&port, "the port is busy", "another live context in this process"];
     all_fail_with([job.with("MASTER_PORT", &port).start_rank(0)], &words);
@@ -201,8 +204,8 @@ fn a_second_job_on_a_running_jobs_port_is_turned_away() {
 #[test]
 fn a_rank_from_an_earlier_try_is_refused_and_the_job_goes_on() {
     let job = Job::of(sum_and_tell);
-    let (earlier, job) =
-        (job.with("TORCHELASTIC_RESTART_COUNT", 0), job.with("TORCHELASTIC_RESTART_COUNT", 1));
+    let earlier = job.with("TORCHELASTIC_RESTART_COUNT", 0);
+    let job = job.with("TORCHELASTIC_RESTART_COUNT", 1);
     let mut ranks = vec![job.start_rank(0)];
     all_fail_with([earlier.start_rank(1)], &["another try", "RESTART_COUNT=0", "RESTART_COUNT=1"]);
     ranks.extend((1..4).map(|rank| job.start_rank(rank)));
@@ -223,7 +226,8 @@ fn ranks_that_disagree_on_the_worlds_size_all_hear_of_it() {
 
 #[test]
 fn ranks_that_disagree_on_the_list_all_hear_of_it() {
-    let (job, ports) = (listed_job().on(&[3]), [(); 3].map(|()| Port::reserve()));
+    let job = listed_job().on(&[3]);
+    let ports = [(); 3].map(|()| Port::reserve());
     let job = job.with("ENDPOINTS", endpoints(&["127.0.0.1"; 3], &ports));
     for entry in [0, 2] {
         let mut hosts = ["127.0.0.1"; 3];
@@ -300,7 +304,8 @@ impl tierce::Store for Folder {
 #[test]
 fn ranks_can_meet_through_a_store_whatever_addresses_rank_0_has() {
     let job = Job::of_process(|| {
-        let (store, rank) = (Folder(given("STORE").into()), given("RANK").parse().unwrap());
+        let store = Folder(given("STORE").into());
+        let rank = given("RANK").parse().unwrap();
         sum_and_tell(HeterParallelContext::from_store(&store, rank, 4, Default::default())?)
     });
     let folders = [(); 3].map(|()| tempfile::tempdir().unwrap());

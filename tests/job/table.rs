@@ -91,7 +91,8 @@ impl<T: Sample, M: Memory> Case<'_, T, M> {
 
     fn reductions(&self, op: ReduceOp) -> Result<()> {
         let Self { ctx, me, ranks, each, .. } = *self;
-        let (len, root) = (each * ranks, (each + op as usize) % ranks);
+        let len = each * ranks;
+        let root = (each + op as usize) % ranks;
         let Some(all) = reduced::<T>(op, ranks, len) else {
             assert_eq!(
                 ctx.all_reduce(&mut self.own(len)?, op).unwrap_err().kind(),
@@ -103,7 +104,9 @@ impl<T: Sample, M: Memory> Case<'_, T, M> {
         ctx.all_reduce(&mut data, op)?;
         self.expect(&data, &all, op)?;
 
-        let (source, mut whole, mut share) = (self.own(len)?, self.stale(len)?, self.stale(each)?);
+        let source = self.own(len)?;
+        let mut whole = self.stale(len)?;
+        let mut share = self.stale(each)?;
         ctx.all_reduce_into(&source, &mut whole, op)?;
         self.expect(&whole, &all, op)?;
         ctx.reduce_scatter(&source, &mut share, op)?;
@@ -133,7 +136,8 @@ impl<T: Sample, M: Memory> Case<'_, T, M> {
 
     fn moves(&self) -> Result<()> {
         let Self { ctx, me, ranks, each, element, .. } = *self;
-        let (len, root) = (each * ranks, (each + 1) % ranks);
+        let len = each * ranks;
+        let root = (each + 1) % ranks;
         let of_each =
             |part: &dyn Fn(usize) -> Vec<T>| (0..ranks).flat_map(part).collect::<Vec<_>>();
         let gathered = of_each(&|rank| input(rank, each));
@@ -154,7 +158,8 @@ impl<T: Sample, M: Memory> Case<'_, T, M> {
         self.expect_exactly(&output, &of_each(&|rank| self.share(&input(rank, len), me)))?;
 
         let at_root = if me == root { len } else { 0 };
-        let (mut output, mut share) = (self.stale(at_root)?, self.stale(each)?);
+        let mut output = self.stale(at_root)?;
+        let mut share = self.stale(each)?;
         ctx.gather(&self.own(each)?, &mut output, root)?;
         self.expect_exactly(&output, if me == root { &gathered } else { &element })?;
         ctx.scatter(&self.own(at_root)?, &mut share, root)?;
@@ -172,7 +177,8 @@ impl<T: Sample, M: Memory> Case<'_, T, M> {
         let gathered: Vec<T> = (0..ranks).flat_map(|rank| input(rank, counts[rank])).collect();
         self.expect_exactly(&output, &gathered)?;
 
-        let (sent, expected) = (list(&|to| count(me, to)), list(&|from| count(from, me)));
+        let sent = list(&|to| count(me, to));
+        let expected = list(&|from| count(from, me));
         let mut output = self.stale(expected.iter().sum())?;
         ctx.all_to_all_varying(&self.own(sent.iter().sum())?, &mut output, &sent, &expected)?;
         let from = |rank| {

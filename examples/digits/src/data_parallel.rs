@@ -9,7 +9,9 @@ use anyhow::Result;
 use tierce::{ErrorKind, GradientBuckets, HeterParallelContext, ReduceOp};
 
 pub fn train(run: &Run, survive: bool) -> Result<()> {
-    let (mut ctx, rows, mut step) = (HeterParallelContext::from_env()?, Rows::all()?, 0);
+    let mut ctx = HeterParallelContext::from_env()?;
+    let rows = Rows::all()?;
+    let mut step = 0;
     let mut model = run.first_model(ctx.rank())?;
     while let Err(error) = train_with(&ctx, &rows, &mut model, &mut step, run.steps) {
         let kind = error.downcast_ref().map(tierce::Error::kind);

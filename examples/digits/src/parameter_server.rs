@@ -59,7 +59,8 @@ pub fn train(run: &Run, flags: &Flags) -> Result<()> {
     let Some(trainer) = setup.train_or_serve(&ctx)? else { return Ok(()) };
     let trainers = ctx.group(&(0..trainer.count()).collect::<Vec<_>>())?;
 
-    let (replicas, is_first) = (flags.replicas, trainer.index() == 0);
+    let replicas = flags.replicas;
+    let is_first = trainer.index() == 0;
     let report = |step: u64, loss: f32| {
         if is_first && (step.is_multiple_of(REPORT_EVERY) || step == run.steps) {
             println!("step {step}/{}: loss {loss:.4} on this trainer's rows", run.steps);
@@ -98,7 +99,8 @@ fn replica(
     replicas: usize,
     rate: Rate,
 ) -> Result<impl FnMut(&Trainer) -> Result<f32, BoxError> + use<>> {
-    let (rows, mut step) = (Rows::all()?, 0);
+    let rows = Rows::all()?;
+    let mut step = 0;
     let names: Vec<_> = parameters().map(|(name, _)| name).collect();
     Ok(move |trainer: &Trainer| {
         // With this weight, the mean over all replicas is the mean over rows.

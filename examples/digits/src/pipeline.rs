@@ -25,13 +25,15 @@ pub struct Flags {
 }
 
 pub fn train(run: &Run, &Flags { stages, shards, micro_batches }: &Flags) -> Result<()> {
-    let (ctx, rows) = (HeterParallelContext::from_env()?, Rows::all()?);
+    let ctx = HeterParallelContext::from_env()?;
+    let rows = Rows::all()?;
     let copies = (ctx.world_size() / stages.saturating_mul(shards).max(1)).max(1);
     let grid = Grid::new(&ctx, GridShape::new(copies, stages, shards))?;
     let mut pipeline = Pipeline::new(&grid)?;
     let mut model = run.first_model(ctx.rank())?;
     model.weights.iter_mut().try_for_each(|weights| ctx.broadcast(weights, 0))?;
-    let (mut stage, copy) = (Stage::new(&grid, &model), grid.coordinate(Axis::Data));
+    let mut stage = Stage::new(&grid, &model);
+    let copy = grid.coordinate(Axis::Data);
 
     for step in 0..run.steps {
         let share = |part| rows.share(step, copy * micro_batches + part, copies * micro_batches);
@@ -53,7 +55,8 @@ pub fn train(run: &Run, &Flags { stages, shards, micro_batches }: &Flags) -> Res
         )?;
 
         if (step + 1).is_multiple_of(REPORT_EVERY) || step + 1 == run.steps {
-            let (test, mut accuracy) = (rows.test()?, 0.0);
+            let test = rows.test()?;
+            let mut accuracy = 0.0;
             pipeline.evaluate(1, |_, input| {
                 let (output, kept) = stage.forward(&test, input)?;
                 accuracy = stage.accuracy(&kept, &test)?;

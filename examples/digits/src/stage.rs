@@ -40,7 +40,8 @@ fn share(grid: &Grid, axis: Axis, len: usize) -> Range<usize> {
 /// The parameters of which this rank has a part, and the elements of that part.
 fn places(grid: &Grid) -> impl Iterator<Item = (usize, Range<usize>)> {
     share(grid, Axis::Pipeline, LAYERS).flat_map(|layer| {
-        let (own, width) = (share(grid, Axis::Model, WIDTHS[layer + 1]), WIDTHS[layer]);
+        let own = share(grid, Axis::Model, WIDTHS[layer + 1]);
+        let width = WIDTHS[layer];
         [(2 * layer, own.start * width..own.end * width), (2 * layer + 1, own)]
     })
 }
@@ -60,14 +61,15 @@ fn passed(tensor: &Tensor) -> Result<Passed> {
 impl<'a> Stage<'a> {
     pub fn new(grid: &'a Grid, whole: &Model) -> Self {
         let own = places(grid).map(|(parameter, range)| whole.weights[parameter][range].to_vec());
-        let (model, layers) = (Model::new(own.collect()), share(grid, Axis::Pipeline, LAYERS));
+        let model = Model::new(own.collect());
+        let layers = share(grid, Axis::Pipeline, LAYERS);
         Self { grid, layers, gradients: model.velocities.clone(), model }
     }
 
     /// This shard's outputs of a layer, the place of its parameters, and its weight and bias.
     fn shard(&self, layer: usize) -> Result<(Range<usize>, usize, [Tensor; 2])> {
-        let (own, place) =
-            (share(self.grid, Axis::Model, WIDTHS[layer + 1]), 2 * (layer - self.layers.start));
+        let own = share(self.grid, Axis::Model, WIDTHS[layer + 1]);
+        let place = 2 * (layer - self.layers.start);
         let weight = matrix(&self.model.weights[place], own.len(), WIDTHS[layer])?;
         let bias = matrix(&self.model.weights[place + 1], own.len(), 1)?;
         Ok((own, place, [weight, bias]))
@@ -75,11 +77,13 @@ impl<'a> Stage<'a> {
 
     /// Also gives each layer's input, and the last one's output.
     pub fn forward(&self, rows: &Rows, input: Passed) -> Result<(Passed, Vec<Tensor>)> {
-        let (shards, count) = (self.grid.along(Axis::Model), rows.count());
+        let shards = self.grid.along(Axis::Model);
+        let count = rows.count();
         let mut x = input.map_or_else(|| Ok(rows.images.t()?.contiguous()?), received)?;
         let mut kept = vec![x.clone()];
         for layer in self.layers.clone() {
-            let ((_, _, [weight, bias]), width) = (self.shard(layer)?, WIDTHS[layer + 1]);
+            let (_, _, [weight, bias]) = self.shard(layer)?;
+            let width = WIDTHS[layer + 1];
             let own = values(&weight.matmul(&x)?.broadcast_add(&bias)?)?;
             let each = (0..shards.world_size()).map(|i| part(width, i, shards.world_size()));
             let counts: Vec<_> = each.map(|outputs| outputs.len() * count).collect();

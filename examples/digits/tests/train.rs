@@ -44,7 +44,8 @@ fn accuracy(printed: &str) -> f32 {
 #[test]
 fn thirty_steps_end_within_a_ten_thousandth_of_pytorch_in_every_synchronous_mode() {
     let folder = tempfile::tempdir().unwrap();
-    let (init, saved) = (format!("{DATA}/init.safetensors"), folder.path().join("model"));
+    let init = format!("{DATA}/init.safetensors");
+    let saved = folder.path().join("model");
     let expected =
         safetensors::load(format!("{DATA}/after-30-steps.safetensors"), &Device::Cpu).unwrap();
     for (mode, nodes) in [

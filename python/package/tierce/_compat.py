@@ -281,7 +281,12 @@ class ProcessGroup(dist.ProcessGroup):
         self._backend.monitored_barrier(options, wait_all_ranks)
 
     def split_group(  # type: ignore[override]
-        self, ranks: list[int], timeout: timedelta, group_name: str, group_desc: str | None, **_: Any
+        self,
+        ranks: list[int],
+        timeout: timedelta,
+        group_name: str,
+        group_desc: str | None,
+        **_: Any,
     ) -> "ProcessGroup | None":
         backend = self._backend.split(None, ranks, SimpleNamespace(_timeout=timeout))
         if backend is None:

@@ -50,9 +50,10 @@ impl Flags {
         let bar = ProgressBar::new(plan.bytes()).with_style(style);
         let outcome = plan.run_with(|done| {
             bar.set_position(done);
-            match is_stopped.load(Ordering::Relaxed) {
-                true => ControlFlow::Break(()),
-                false => ControlFlow::Continue(()),
+            if is_stopped.load(Ordering::Relaxed) {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
             }
         });
         bar.finish_and_clear();

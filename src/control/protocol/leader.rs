@@ -216,7 +216,8 @@ impl Leader {
         while self.inquiries.front().is_some_and(|inquiry| inquiry.age >= DECIDE_AT)
             && let Some(mut inquiry) = self.inquiries.pop_front()
         {
-            let (inquirers, roll) = (std::mem::take(&mut inquiry.inquirers), inquiry.decide());
+            let inquirers = std::mem::take(&mut inquiry.inquirers);
+            let roll = inquiry.decide();
             said.extend(
                 inquirers
                     .into_iter()

@@ -39,7 +39,9 @@ pub(super) struct Member {
 
 impl Member {
     pub fn new(me: ProcessId, world_size: usize, periods: Periods) -> Self {
-        let (facts, contexts, proposals) = (Facts::new(world_size), BTreeMap::new(), Vec::new());
+        let facts = Facts::new(world_size);
+        let contexts = BTreeMap::new();
+        let proposals = Vec::new();
         Self {
             me,
             leader: ProcessId(0),
@@ -91,7 +93,8 @@ impl Member {
         said: &mut Said,
     ) {
         let Some(members) = self.contexts.remove(&context) else { return };
-        let (members, entered) = (members.len(), calls.status(context).entered);
+        let members = members.len();
+        let entered = calls.status(context).entered;
         let fact = Fact::Left { context, process: self.me, members, entered, frames };
         self.proposals.retain(|(record, _)| record.context != context);
         self.leaving.insert(context, fact.clone());
@@ -209,7 +212,8 @@ impl Member {
         calls: &impl Calls,
         said: &mut Said,
     ) {
-        let (entered, cause) = (calls.status(context).entered, Cause::Lost(process, loss));
+        let entered = calls.status(context).entered;
+        let cause = Cause::Lost(process, loss);
         match loss {
             _ if self.facts.has_left(context, process) => {}
             Loss::Closed if process != self.me => {

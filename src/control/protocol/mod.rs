@@ -49,8 +49,8 @@ impl Protocol {
         let beat = (ticks / 4).clamp(1, 5);
         // Silence is counted from the last beat, which may be a period before the silence began.
         let periods = Periods { beat, patience: ticks.max(2).saturating_add(beat) };
-        let (member, leader) =
-            (Member::new(me, world_size, periods), Leader::new(me, world_size, periods));
+        let member = Member::new(me, world_size, periods);
+        let leader = Leader::new(me, world_size, periods);
         let said = VecDeque::from([Output::Follow(ProcessId(0)), Output::Report(Report::Beat)]);
         let mut protocol = Self { me, member, leader, said, outputs: VecDeque::new() };
         protocol.route(calls);

@@ -49,7 +49,8 @@ pub(super) struct Cluster {
 impl Cluster {
     pub fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let (size, status) = (rng.usize(2..9), Status { entered: 1, slept_in: None });
+        let size = rng.usize(2..9);
+        let status = Status { entered: 1, slept_in: None };
         let process = |id| Process {
             protocol: Protocol::new(ProcessId(id), size, TICK * PEER_TIMEOUT_TICKS, &status),
             health: Health::Well,
@@ -177,7 +178,8 @@ impl Cluster {
     fn end(&mut self, id: ProcessId, health: Health) {
         let process = &mut self.processes[id.0];
         process.health = health;
-        let (leader, followers) = (process.leader, std::mem::take(&mut process.followers));
+        let leader = process.leader;
+        let followers = std::mem::take(&mut process.followers);
         followers.into_iter().for_each(|follower| self.post(id, follower, Input::LeaderClosed(id)));
         self.post(id, leader, Input::FollowerClosed(id));
     }
@@ -198,9 +200,10 @@ impl Cluster {
         };
         let input = wire.pop_front().unwrap();
         if let Input::Followed(_) = input {
-            match self.is_dead(to) {
-                true => self.post(to, from, Input::LeaderClosed(to)),
-                false => drop(self.processes[to.0].followers.insert(from)),
+            if self.is_dead(to) {
+                self.post(to, from, Input::LeaderClosed(to))
+            } else {
+                drop(self.processes[to.0].followers.insert(from))
             }
         }
         self.give(to, input);

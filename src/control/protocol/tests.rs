@@ -88,8 +88,9 @@ fn after_any_faults_every_rank_has_an_error_and_at_most_one_job_goes_on() {
         let mut only_kills = true;
         for _ in 0..cluster.rng.usize(1..3) {
             cluster.run_a_while();
-            let (victim, fault, size) =
-                (cluster.any_process(), cluster.rng.u8(..4), cluster.size());
+            let victim = cluster.any_process();
+            let fault = cluster.rng.u8(..4);
+            let size = cluster.size();
             let others = (0..size).map(ProcessId).filter(|&process| process != victim);
             only_kills &= fault == 0;
             match fault {

@@ -98,7 +98,8 @@ impl Device {
     /// # Errors
     /// If there is no driver, it is too old, or it sees no GPU.
     pub fn count() -> Result<usize> {
-        let (mut version, mut count) = (0, 0);
+        let mut version = 0;
+        let mut count = 0;
         // SAFETY: each call fills at most one integer.
         unsafe {
             cuda!(cuInit(0))?;
@@ -106,7 +107,8 @@ impl Device {
             cuda!(cuDeviceGetCount(&mut count))?;
         }
         if version < OLDEST_DRIVER {
-            let (major, minor) = (version / 1000, version % 1000 / 10);
+            let major = version / 1000;
+            let minor = version % 1000 / 10;
             return Err(failure(format!(
                 "the driver supports CUDA {major}.{minor}: upgrade it to one for 12.0 or later"
             )));
@@ -131,7 +133,8 @@ impl Device {
                 count - 1
             )));
         }
-        let (mut device, mut handle) = (0, null_mut());
+        let mut device = 0;
+        let mut handle = null_mut();
         // SAFETY: the driver is initialised, and each call fills one handle.
         unsafe {
             cuda!(cuDeviceGet(&mut device, ordinal as i32))?;

@@ -61,7 +61,8 @@ impl Communicator {
         let handle = Arc::<AtomicPtr<_>>::default();
         let communicator = Self { nccl, stream: stream.clone(), handle, has_job: Cell::new(true) };
         let handle = communicator.handle.as_ptr();
-        let (id, config) = (ncclUniqueId { internal: bytemuck::cast(id) }, &mut non_blocking());
+        let id = ncclUniqueId { internal: bytemuck::cast(id) };
+        let config = &mut non_blocking();
         // SAFETY: the handle outlives the communicator, and the configuration is copied.
         stream.device().while_current(|| unsafe {
             nccl!(nccl, ncclCommInitRankConfig(handle, ranks as i32, id, me.0 as i32, config))
@@ -112,8 +113,8 @@ mod tests {
     #[test]
     #[ignore = "needs a GPU and NCCL: the bundle runs it"]
     fn on_a_gpu_a_communicator_of_one_rank_reduces() {
-        let (nccl, stream) =
-            (Nccl::find().unwrap(), Stream::new(&Device::open(0).unwrap()).unwrap());
+        let nccl = Nccl::find().unwrap();
+        let stream = Stream::new(&Device::open(0).unwrap()).unwrap();
         let id = stream.device().while_current(|| nccl.unique_id()).unwrap();
         let communicator = Communicator::start(nccl, &stream, id, LocalRank(0), 1).unwrap();
         let [from, to] = [[3, 4], [0, 0]].map(|v| DeviceSlice::from_host(&stream, &v).unwrap());

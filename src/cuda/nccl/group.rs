@@ -68,7 +68,8 @@ impl Communicator {
 
 macro_rules! queue {
     ($group:expr, $span:expr, $function:ident($($argument:expr),*)) => {{
-        let (communicator, stream) = ($group.0.handle(), $group.0.stream.as_raw().cast());
+        let communicator = $group.0.handle();
+        let stream = $group.0.stream.as_raw().cast();
         match $span.bytes {
             0 => Ok(()),
             // SAFETY: spans outlive the work on them, and each method's counts fit its spans.
@@ -81,7 +82,9 @@ impl Group<'_> {
     /// To `root`, or to all. Only a rank that gets the result needs a `to`.
     pub fn reduce(&self, to: Span, from: Span, math: Math, root: Option<LocalRank>) -> Result<()> {
         let Math { dtype, size, op } = math;
-        let (source, target, count) = (from.address as _, to.address as _, from.bytes / size);
+        let source = from.address as _;
+        let target = to.address as _;
+        let count = from.bytes / size;
         match root {
             Some(root) => {
                 queue!(self, from, ncclReduce(source, target, count, dtype, op, root.0 as i32))
@@ -105,7 +108,9 @@ impl Group<'_> {
     }
 
     pub fn broadcast(&self, data: Span, root: LocalRank) -> Result<()> {
-        let (source, target, root) = (data.address as _, data.address as _, root.0 as i32);
+        let source = data.address as _;
+        let target = data.address as _;
+        let root = root.0 as i32;
         queue!(self, data, ncclBroadcast(source, target, data.bytes, Type::ncclUint8, root))
     }
 

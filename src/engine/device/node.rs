@@ -54,8 +54,10 @@ impl Gpu {
     }
 
     async fn settle(&self, call: &Call<'_, impl Votes>) -> Result<Option<Communicator>, Fault> {
-        let (channel, me) = (call.channel, call.topology.layout.local_rank(call.topology.me));
-        let (nccl, device) = (Nccl::find(), self.comm.device());
+        let channel = call.channel;
+        let me = call.topology.layout.local_rank(call.topology.me);
+        let nccl = Nccl::find();
+        let device = self.comm.device();
         let nccl_version = nccl.map_or(Ok(0), Nccl::version)?;
         let host_id = std::env::var_os("NCCL_HOSTID").unwrap_or_default();
         let host_id = Sha256::digest(host_id.as_encoded_bytes()).into();

@@ -19,8 +19,9 @@ impl Gpu {
         input: Span<'_>,
         output: Span<'_>,
     ) -> Result<(), Fault> {
-        let (channel, me, ranks) =
-            (call.channel, call.topology.me, call.topology.layout.world_size());
+        let channel = call.channel;
+        let me = call.topology.me;
+        let ranks = call.topology.layout.world_size();
         let local = |rank: Rank| call.topology.layout.local_rank(rank);
         let everyone = || (0..ranks).map(Rank);
         let sent = |rank| input.slice(task.input.of(rank));
@@ -79,8 +80,9 @@ impl Gpu {
         from: Span<'_>,
         root: Option<Rank>,
     ) -> Result<(), Fault> {
-        let (channel, ranks, math) =
-            (call.channel, call.topology.layout.world_size(), math(reducer));
+        let channel = call.channel;
+        let ranks = call.topology.layout.world_size();
+        let math = math(reducer);
         let gets_result = root.is_none_or(|root| root == call.topology.me);
         let root: Option<LocalRank> = root.map(|root| call.topology.layout.local_rank(root));
         if !widens(reducer) {
@@ -92,7 +94,8 @@ impl Gpu {
         }
         for start in (0..from.bytes).step_by(WIDE_BYTES / 2) {
             let stretch = start..from.bytes.min(start + WIDE_BYTES / 2);
-            let (to, from) = (gets_result.then(|| to.slice(stretch.clone())), from.slice(stretch));
+            let to = gets_result.then(|| to.slice(stretch.clone()));
+            let from = from.slice(stretch);
             let sum = |group: &Group, wide: Span| group.reduce(wide, wide, math, root);
             self.mean_of_halves(channel, (reducer.dtype, ranks), to, from, sum).await?;
         }
@@ -117,8 +120,8 @@ impl Gpu {
         from: Span<'_>,
         sum: impl FnOnce(&Group, Span) -> Result<()>,
     ) -> Result<(), Fault> {
-        let (wide, power) =
-            (self.wide.span().slice(0..2 * from.bytes), ranks.next_power_of_two() as f32);
+        let wide = self.wide.span().slice(0..2 * from.bytes);
+        let power = ranks.next_power_of_two() as f32;
         self.kernels.scale(&self.comm, (DType::F32, wide), (dtype, from), power)?;
         self.launch(channel, |group| sum(group, wide)).await?;
         if let Some(to) = to {

@@ -37,7 +37,8 @@ impl<'a> Gradient<'a> {
 
 /// Whether a buffer of `len` elements suits these rows of a parameter, or all of it.
 pub(super) fn check_access(cut: &Cut, rows: Option<&[usize]>, len: usize) -> Result<()> {
-    let (name, count) = (&cut.name, rows.map_or(cut.rows(), <[_]>::len));
+    let name = &cut.name;
+    let count = rows.map_or(cut.rows(), <[_]>::len);
     if let Some(row) = rows.into_iter().flatten().find(|&&row| row >= cut.rows()) {
         let last = cut.rows() - 1;
         return Err(Error::invalid(format!("{name:?} has no row {row}: expected 0 to {last}")));

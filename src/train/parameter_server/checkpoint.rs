@@ -27,7 +27,8 @@ fn tensors(cluster: &Cluster, store: &Store) -> Vec<(Tensor, usize, usize)> {
     let prefixes = [String::new()].into_iter().chain(states).enumerate();
     let each = prefixes.flat_map(|(layer, prefix)| {
         cluster.plan.cuts.iter().enumerate().map(move |(parameter, cut)| {
-            let (name, shape) = (format!("{prefix}{}", cut.name), cut.shape.clone());
+            let name = format!("{prefix}{}", cut.name);
+            let shape = cut.shape.clone();
             (Tensor { name, dtype: Dtype::F32, shape }, parameter, layer)
         })
     });
@@ -41,8 +42,10 @@ pub(super) fn save(
     path: &Path,
     step: u64,
 ) -> Result<Result<(), String>> {
-    let (Cluster { ctx, plan, .. }, tag) = (cluster, Channel::Blocks.tag());
-    let (tensors, first) = (tensors(cluster, store), cluster.rank_of(0));
+    let Cluster { ctx, plan, .. } = cluster;
+    let tag = Channel::Blocks.tag();
+    let tensors = tensors(cluster, store);
+    let first = cluster.rank_of(0);
     let mut blocks = tensors.iter().flat_map(|&(_, parameter, layer)| {
         plan.cuts[parameter].blocks.clone().map(move |block| (block, layer))
     });
@@ -57,7 +60,8 @@ pub(super) fn save(
 
     let mut buffer = Vec::new();
     let mut fetch = |(number, layer): (usize, usize), out: &mut dyn Write| {
-        let (block, mut values) = (&plan.blocks[number], store.layer(number, layer));
+        let block = &plan.blocks[number];
+        let mut values = store.layer(number, layer);
         if block.server != 0 {
             buffer.resize(block.elements.len(), 0f32);
             ctx.recv_tagged(&mut buffer, cluster.rank_of(block.server), tag)?;
@@ -93,7 +97,8 @@ struct Opened {
 fn open(cluster: &Cluster, store: &Store, path: &Path) -> Result<Opened, String> {
     let (file, TensorFile { metadata, tensors: found }) = TensorFile::open(path, FORMAT)?;
     let entry = |key: &str| metadata.get(key).ok_or_else(|| format!("its metadata lacks {key:?}"));
-    let (saved_by, optimizer) = (entry("optimizer")?, store.optimizer.names().0);
+    let saved_by = entry("optimizer")?;
+    let optimizer = store.optimizer.names().0;
     if saved_by != optimizer {
         return Err(format!("its optimizer is {saved_by:?}: expected {optimizer:?}"));
     }
@@ -118,7 +123,8 @@ fn open(cluster: &Cluster, store: &Store, path: &Path) -> Result<Opened, String>
 
 /// Every rank calls this. Gives the step that was saved.
 pub(super) fn load(cluster: &Cluster, store: &mut Store, path: &Path) -> Result<u64> {
-    let (Cluster { ctx, plan, .. }, first) = (cluster, cluster.rank_of(0));
+    let Cluster { ctx, plan, .. } = cluster;
+    let first = cluster.rank_of(0);
     let failure = |problem| format!("rank {first} cannot resume from {path:?}: {problem}");
     let opened = share(ctx, first, || open(cluster, store, path).map_err(failure))?;
     let mut counts = opened.as_ref().map_or(vec![0; plan.cuts.len() + 1], |o| o.counts.clone());
@@ -126,7 +132,8 @@ pub(super) fn load(cluster: &Cluster, store: &mut Store, path: &Path) -> Result<
     let step = counts.pop().unwrap_or_default();
     store.steps = counts;
 
-    let (mut buffer, tag) = (Vec::<f32>::new(), Channel::Blocks.tag());
+    let mut buffer = Vec::<f32>::new();
+    let tag = Channel::Blocks.tag();
     for (place, (_, parameter, layer)) in tensors(cluster, store).into_iter().enumerate() {
         for number in plan.cuts[parameter].blocks.clone() {
             let block = &plan.blocks[number];
@@ -136,9 +143,10 @@ pub(super) fn load(cluster: &Cluster, store: &mut Store, path: &Path) -> Result<
                 let start = starts[place] + (block.elements.start * size_of::<f32>()) as u64;
                 file.read_exact_at(bytemuck::cast_slice_mut(&mut buffer), start)
                     .map_err(|cause| cluster.fail(&failure(cause.to_string())))?;
-                match holder == first {
-                    true => store.layer_mut(number, layer).copy_from_slice(&buffer),
-                    false => ctx.send_tagged(&buffer, holder, tag)?,
+                if holder == first {
+                    store.layer_mut(number, layer).copy_from_slice(&buffer)
+                } else {
+                    ctx.send_tagged(&buffer, holder, tag)?
                 }
             } else if holder == ctx.rank() {
                 ctx.recv_tagged(store.layer_mut(number, layer), first, tag)?;

@@ -42,14 +42,18 @@ impl Cluster {
     }
 
     pub(super) fn push(&self, batch: &Batch, in_round: bool) -> Result<()> {
-        let (Self { ctx, plan, .. }, tag) = (self, Channel::Push.tag());
+        let Self { ctx, plan, .. } = self;
+        let tag = Channel::Push.tag();
         let mut parts: Vec<_> = self.servers().map(|_| Vec::new()).collect();
         ctx.scope(|scope| {
-            let (mut blocks, mut tables) = (Vec::new(), Vec::new());
+            let mut blocks = Vec::new();
+            let mut tables = Vec::new();
             for (&parameter, sum) in &batch.sums {
                 let cut = &plan.cuts[parameter];
                 if !cut.is_table {
-                    parts.iter_mut().for_each(|parts| parts.push(Part { parameter, rows: None }));
+                    for parts in &mut parts {
+                        parts.push(Part { parameter, rows: None });
+                    }
                     blocks.extend(plan.blocks_of(parameter).iter().map(|block| {
                         let values = &sum.values[block.elements.clone()];
                         scope.start_send_tagged(values, self.rank_of(block.server), tag)
@@ -86,7 +90,8 @@ impl Cluster {
                 for block in self.plan.blocks_of(parameter) {
                     let own;
                     (own, rest) = rest.split_at_mut(block.elements.len());
-                    let (from, tag) = (self.rank_of(block.server), Channel::Pull.tag());
+                    let from = self.rank_of(block.server);
+                    let tag = Channel::Pull.tag();
                     replies.push(scope.start_recv_tagged(own, from, tag));
                 }
             }
@@ -103,7 +108,8 @@ impl Cluster {
         rows: &[usize],
         out: &mut [f32],
     ) -> Result<()> {
-        let (dealt, width) = (self.deal(parameter, rows), self.plan.cuts[parameter].width);
+        let dealt = self.deal(parameter, rows);
+        let width = self.plan.cuts[parameter].width;
         let expect = |(rank, places): (usize, &Vec<usize>)| {
             let buffer = vec![0f32; places.len() * width];
             (!places.is_empty())
@@ -125,12 +131,12 @@ impl Cluster {
     }
 
     /// It may take any time, as long as the servers live.
-    pub(super) fn run_errand(&self, request: impl FnMut() -> Request) -> Result<()> {
-        self.submit(Channel::Errand, std::iter::repeat_with(request), || Ok(()))?;
+    pub(super) fn run_command(&self, request: impl FnMut() -> Request) -> Result<()> {
+        self.submit(Channel::Command, std::iter::repeat_with(request), || Ok(()))?;
         let mut outcome = Ok(());
         for rank in self.servers() {
             let problem = loop {
-                if let Some((_, bytes)) = self.receive(Some(rank), Channel::Errand, TICK)? {
+                if let Some((_, bytes)) = self.receive(Some(rank), Channel::Command, TICK)? {
                     break String::from_utf8_lossy(&bytes).into_owned();
                 }
             };

@@ -69,7 +69,8 @@ impl Fill {
         match *self {
             Self::Constant(value) => values.fill(value),
             Self::Uniform { low, high, seed } => {
-                let (low, high) = (f64::from(low), f64::from(high));
+                let low = f64::from(low);
+                let high = f64::from(high);
                 for (value, [unit, _]) in values.iter_mut().zip(units(seed)) {
                     *value = (low + (high - low) * unit) as f32;
                 }
@@ -108,13 +109,16 @@ mod tests {
         let uniform = Fill::Uniform { low: -1.0, high: 5.0, seed: 7 };
         let normal = Fill::Normal { mean: 2.0, deviation: 3f32.sqrt(), seed: 7 };
         for fill in [uniform, normal] {
-            let (mut whole, mut part, mut other) = (vec![0.0; 100_000], [0.0; 9], [0.0; 9]);
+            let mut whole = vec![0.0; 100_000];
+            let mut part = [0.0; 9];
+            let mut other = [0.0; 9];
             fill.draw("w", 0, &mut whole);
             fill.draw("w", 500, &mut part);
             fill.draw("v", 500, &mut other);
             assert!(part == whole[500..509] && part != other);
             let mean_of = |f: fn(f32) -> f32| whole.iter().map(|&x| f(x)).sum::<f32>() / 1e5;
-            let (mean, variance) = (mean_of(|x| x), mean_of(|x| (x - 2.0).powi(2)));
+            let mean = mean_of(|x| x);
+            let variance = mean_of(|x| (x - 2.0).powi(2));
             assert!((mean - 2.0).abs() < 0.02 && (variance - 3.0).abs() < 0.05, "{fill:?}");
         }
     }

@@ -50,7 +50,8 @@ impl Optimizer {
     }
 
     pub(super) fn is_valid(&self) -> bool {
-        let (is_decay, is_small) = (|x| (0.0..1.0).contains(&x), |x: f32| x > 0.0 && x.is_finite());
+        let is_decay = |x| (0.0..1.0).contains(&x);
+        let is_small = |x: f32| x > 0.0 && x.is_finite();
         match *self {
             Self::Sgd => true,
             Self::Momentum { momentum, .. } => is_decay(momentum),
@@ -89,7 +90,8 @@ pub(super) fn apply(
     states: [&mut [f32]; 2],
     gradient: &[f32],
 ) {
-    let (&Update { optimizer, rate, corrections: [c1, c2] }, [first, second]) = (update, states);
+    let &Update { optimizer, rate, corrections: [c1, c2] } = update;
+    let [first, second] = states;
     let each = values.iter_mut().zip(gradient);
     match optimizer {
         Optimizer::Sgd => each.for_each(|(value, g)| *value -= rate * g),
@@ -107,7 +109,8 @@ pub(super) fn apply(
         }
         Optimizer::Adam { betas: (b1, b2), epsilon } => {
             // The corrections are taken out of the loop, which leaves one division in it.
-            let (rate, epsilon) = (rate * c2.sqrt() / c1, epsilon * c2.sqrt());
+            let rate = rate * c2.sqrt() / c1;
+            let epsilon = epsilon * c2.sqrt();
             for (((value, g), m), v) in each.zip(first).zip(second) {
                 *m = b1 * *m + (1.0 - b1) * g;
                 *v = b2 * *v + (1.0 - b2) * g * g;

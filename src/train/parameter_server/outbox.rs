@@ -160,7 +160,8 @@ impl Outbox {
 
     /// Swaps the empty `batch` for one that is due. Says whether that is part of a round.
     fn next(&self, batch: &mut Batch) -> Result<bool> {
-        let (cluster, mut begun) = (&self.cluster, None);
+        let cluster = &self.cluster;
+        let mut begun = None;
         loop {
             let in_round = |state: &State| state.in_round(cluster.synchrony);
             let is_due = |s: &State| s.queued.pushes >= if in_round(s) { s.round() } else { 1 };
@@ -174,7 +175,8 @@ impl Outbox {
                 self.changed.notify_all();
                 return Ok(in_round(&state));
             }
-            let (pushes, round) = (state.queued.pushes, state.round());
+            let pushes = state.queued.pushes;
+            let round = state.round();
             drop(state);
             cluster.check_on(cluster.rank_of(0))?;
             if pushes > 0

@@ -61,7 +61,8 @@ impl Cut {
     fn new(parameter: &Parameter, servers: usize, first: usize) -> Result<Self, String> {
         let Parameter { name, shape, is_table, .. } = parameter;
         let product = |sizes: &[usize]| sizes.iter().fold(1, |n: usize, &m| n.saturating_mul(m));
-        let (len, width) = (product(shape), product(shape.get(1..).unwrap_or_default()));
+        let len = product(shape);
+        let width = product(shape.get(1..).unwrap_or_default());
         if name == "__metadata__" || name.starts_with(STATE_PREFIX) {
             return Err("a name that checkpoints keep for themselves".into());
         }
@@ -73,7 +74,8 @@ impl Cut {
         let parts = (len / MIN_BLOCK).clamp(1, servers);
         let block_rows = len.div_ceil(parts).div_ceil(width).min(MAX_BLOCK / width).max(1);
         let blocks = first..first + (len / width).div_ceil(block_rows);
-        let (name, shape) = (name.clone(), shape.clone());
+        let name = name.clone();
+        let shape = shape.clone();
         Ok(Self { name, shape, is_table: *is_table, len, width, block_rows, blocks })
     }
 
@@ -153,7 +155,8 @@ impl fmt::Display for BlockPlan {
             for (part, Block { elements, server, .. }) in
                 self.blocks_of(parameter).iter().enumerate()
             {
-                let (len, rows) = (elements.len(), elements.start / width..elements.end / width);
+                let len = elements.len();
+                let rows = elements.start / width..elements.end / width;
                 let name = name.escape_debug();
                 writeln!(f, "{server:>6}  {len:>8}  {name}.block{part}, rows {rows:?}")?;
             }

@@ -29,7 +29,7 @@ pub(super) enum Channel {
     Push,
     Pull,
     /// Saving and closing.
-    Errand,
+    Command,
     /// Every [`Message`].
     Control,
     /// Whole blocks, to fill or save them.
@@ -75,7 +75,7 @@ impl Request {
         match self {
             Self::Push { .. } => Channel::Push,
             Self::Pull(_) => Channel::Pull,
-            Self::Save { .. } | Self::Close => Channel::Errand,
+            Self::Save { .. } | Self::Close => Channel::Command,
         }
     }
 }

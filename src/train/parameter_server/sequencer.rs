@@ -15,7 +15,8 @@ pub(super) struct Sequencer {
 
 impl Sequencer {
     pub fn new(trainers: usize) -> Self {
-        let (open, now) = ((0..trainers).collect(), Instant::now());
+        let open = (0..trainers).collect();
+        let now = Instant::now();
         Self { open, round: BTreeSet::new(), round_began: now, checked: now }
     }
 

@@ -126,12 +126,16 @@ impl<'a> Server<'a> {
                 Some(Request::Save { path, step }) => {
                     let saved =
                         checkpoint::save(self.cluster, &self.store, Path::new(&path), step)?;
-                    self.sequencer.iter_mut().for_each(Sequencer::restart_clock);
+                    if let Some(sequencer) = &mut self.sequencer {
+                        sequencer.restart_clock();
+                    }
                     self.tell(trainer, channel, saved.err().unwrap_or_default().into_bytes());
                 }
                 Some(Request::Close) => {
                     self.open_trainers -= 1;
-                    self.sequencer.iter_mut().for_each(|sequencer| sequencer.close(trainer));
+                    if let Some(sequencer) = &mut self.sequencer {
+                        sequencer.close(trainer);
+                    }
                     self.tell(trainer, channel, Vec::new());
                 }
                 _ => return Err(self.nonsense(trainer)),
@@ -161,7 +165,8 @@ impl<'a> Server<'a> {
     }
 
     fn send_values(&mut self, trainer: usize, &Part { parameter, ref rows }: &Part) {
-        let (Cluster { ctx, plan, .. }, store) = (self.cluster, &self.store);
+        let Cluster { ctx, plan, .. } = self.cluster;
+        let store = &self.store;
         let send = |values| ctx.start_send_tagged(values, trainer, Channel::Pull.tag());
         let blocks = plan.held(parameter, self.place).map(|block| store.values(block).clone());
         match rows.as_deref() {

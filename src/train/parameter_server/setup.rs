@@ -54,8 +54,9 @@ impl ServerSetup {
         parameters: impl IntoIterator<Item = Parameter>,
         optimizer: Optimizer,
     ) -> Self {
-        let (parameters, synchrony, placement) =
-            (parameters.into_iter().collect(), Synchrony::default(), Placement::default());
+        let parameters = parameters.into_iter().collect();
+        let synchrony = Synchrony::default();
+        let placement = Placement::default();
         Self { servers, parameters, optimizer, synchrony, placement, resume: None }
     }
 
@@ -143,7 +144,8 @@ impl ServerSetup {
         })?;
         for (number, block) in plan.blocks.iter().enumerate() {
             let Parameter { name, fill, .. } = &self.parameters[block.parameter];
-            let (holder, tag) = (cluster.rank_of(block.server), Channel::Blocks.tag());
+            let holder = cluster.rank_of(block.server);
+            let tag = Channel::Blocks.tag();
             match fill {
                 Fill::Values(values) if ctx.rank() == 0 => {
                     ctx.send_tagged(&values[block.elements.clone()], holder, tag)?;

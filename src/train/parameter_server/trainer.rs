@@ -35,7 +35,7 @@ struct Inner {
     sender: Mutex<Option<JoinHandle<()>>>,
     /// Held for a request on its channel.
     pulling: Mutex<()>,
-    on_errand: Mutex<()>,
+    commanding: Mutex<()>,
     /// How often `latest` has been pulled.
     renewals: AtomicU64,
     /// With how many of this trainer's pushes had been applied before it was pulled.
@@ -76,7 +76,7 @@ impl Trainer {
             outbox,
             sender: Mutex::new(Some(sender)),
             pulling: Mutex::default(),
-            on_errand: Mutex::default(),
+            commanding: Mutex::default(),
             renewals: AtomicU64::new(0),
             latest: Mutex::default(),
             next_in_line: Mutex::default(),
@@ -153,7 +153,8 @@ impl Trainer {
     /// Threads that call it at the same time share one pull and one copy, which has every push of
     /// this trainer's that had been applied when they called.
     pub fn pull_dense(&self) -> Result<Parameters> {
-        let (outbox, seen) = (&self.0.outbox, self.0.renewals.load(Relaxed));
+        let outbox = &self.0.outbox;
+        let seen = self.0.renewals.load(Relaxed);
         let wanted = outbox.applied();
         let next_in_line = lock(&self.0.next_in_line);
         let mut latest = self.turn(&self.0.latest)?;
@@ -187,17 +188,17 @@ impl Trainer {
     /// Also if the file cannot be written. The job can then go on.
     pub fn save(&self, path: impl AsRef<Path>, step: u64) -> Result<()> {
         self.flush()?;
-        let _turn = self.turn(&self.0.on_errand)?;
-        self.cluster().run_errand(|| Request::Save { path: path.as_ref().into(), step })
+        let _turn = self.turn(&self.0.commanding)?;
+        self.cluster().run_command(|| Request::Save { path: path.as_ref().into(), step })
     }
 
     /// Flushes, and leaves. Steps and rounds go on with the trainers that are left, and the servers
     /// end after the last.
     pub fn close(self) -> Result<()> {
         self.0.outbox.drain()?;
-        let _turns = (self.turn(&self.0.on_errand)?, lock(&self.0.pulling));
+        let _turns = (self.turn(&self.0.commanding)?, lock(&self.0.pulling));
         self.0.stop_sender();
-        self.cluster().run_errand(|| Request::Close)
+        self.cluster().run_command(|| Request::Close)
     }
 
     pub(in crate::train) fn admit_replicas(&self, count: usize) -> Result<()> {
@@ -216,7 +217,9 @@ impl Trainer {
 impl Inner {
     fn stop_sender(&self) {
         self.outbox.end(closed());
-        lock(&self.sender).take().into_iter().for_each(|sender| drop(sender.join()));
+        if let Some(sender) = lock(&self.sender).take() {
+            drop(sender.join());
+        }
     }
 }
 

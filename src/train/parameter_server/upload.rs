@@ -34,7 +34,8 @@ impl Upload {
         (rate, in_round): (f32, bool),
         parts: Vec<Part>,
     ) -> Self {
-        let (plan, mut lengths) = (&cluster.plan, VecDeque::new());
+        let plan = &cluster.plan;
+        let mut lengths = VecDeque::new();
         for &Part { parameter, ref rows } in &parts {
             let whole = plan.held(parameter, server).map(|block| plan.blocks[block].elements.len());
             match rows.as_deref() {
@@ -47,7 +48,8 @@ impl Upload {
             Synchrony::Sync => (WINDOW_BYTES / size_of::<f32>() / cluster.trainers) as isize,
             _ => isize::MAX,
         };
-        let (parts, arriving) = (parts.into(), VecDeque::new());
+        let parts = parts.into();
+        let arriving = VecDeque::new();
         let mut upload = Self { trainer, rate, in_round, parts, lengths, arriving, room };
         upload.ask(cluster);
         upload
@@ -57,7 +59,8 @@ impl Upload {
         while self.room > 0
             && let Some(len) = self.lengths.pop_front()
         {
-            let (buffer, tag) = (vec![0.0; len], Channel::Push.tag());
+            let buffer = vec![0.0; len];
+            let tag = Channel::Push.tag();
             self.arriving.push_back(cluster.ctx.start_recv_tagged(buffer, self.trainer, tag));
             self.room -= len as isize;
         }
@@ -80,10 +83,13 @@ pub(super) fn apply_mean(
     store: &mut Store,
     uploads: &mut [Upload],
 ) -> Result<()> {
-    let (plan, count, rate) = (&cluster.plan, uploads.len(), uploads[0].rate);
+    let plan = &cluster.plan;
+    let count = uploads.len();
+    let rate = uploads[0].rate;
     let listed = uploads.iter().flat_map(|upload| &upload.parts).map(|part| part.parameter);
     for parameter in listed.collect::<BTreeSet<_>>() {
-        let (cut, update) = (&plan.cuts[parameter], store.next_update(parameter, rate));
+        let cut = &plan.cuts[parameter];
+        let update = store.next_update(parameter, rate);
         let mut having: Vec<_> = (uploads.iter_mut())
             .filter(|upload| upload.parts.front().is_some_and(|part| part.parameter == parameter))
             .map(|upload| (upload.parts.pop_front().and_then(|part| part.rows), upload))

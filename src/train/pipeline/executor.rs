@@ -13,7 +13,7 @@ use crate::{
         closure::{BoxError, guarded},
     },
 };
-use std::{collections::VecDeque, fmt, marker::PhantomData, thread};
+use std::{collections::VecDeque, fmt, marker::PhantomData, sync::atomic::AtomicBool, thread};
 
 /// What a closure takes from one neighbouring stage, or gives to the other. The ends have none.
 type Passed<B> = Option<Activation<B>>;
@@ -51,6 +51,8 @@ pub struct Pipeline<'a, T, B> {
     stages: HeterParallelContext,
     edges: Vec<Edge>,
     allocate: Box<Allocate<'a, B>>,
+    /// By task, whether its last input was small.
+    was_small: [AtomicBool; Task::ALL.len()],
     element: PhantomData<T>,
 }
 
@@ -71,11 +73,20 @@ impl<'a, T: Element, B: BufferMut<T> + Send + 'static> Pipeline<'a, T, B> {
         grid: &'a Grid,
         allocate: impl Fn(usize) -> Result<B> + Send + Sync + 'a,
     ) -> Result<Self> {
-        let (shape, rank) = (grid.shape(), grid.whole.rank());
+        let shape = grid.shape();
+        let rank = grid.whole.rank();
         let stages = grid.whole.group(&shape.line(rank, Axis::Pipeline)?)?;
         let allocate =
             Box::new(move |len| guarded(rank, || "allocating".into(), || Ok(allocate(len)?)));
-        Ok(Self { grid, stages, edges: edges_from(shape, rank)?, allocate, element: PhantomData })
+        let edges = edges_from(shape, rank)?;
+        Ok(Self {
+            grid,
+            stages,
+            edges,
+            allocate,
+            was_small: Default::default(),
+            element: PhantomData,
+        })
     }
 
     /// Runs a training step. Every rank of the grid calls this, with the same number of micro-batches.
@@ -107,7 +118,8 @@ impl<'a, T: Element, B: BufferMut<T> + Send + 'static> Pipeline<'a, T, B> {
         U: Element,
         G: BufferMut<U>,
     {
-        let (mut rate, mut kept) = (None, VecDeque::new());
+        let mut rate = None;
+        let mut kept = VecDeque::new();
         self.step(&Task::ALL, micro_batches, |task, number, input| match task {
             Task::LearningRate => self.run(task, number, || {
                 state.as_mut().iter_mut().try_for_each(BufferMut::fill_zeros)?;
@@ -167,7 +179,8 @@ impl<'a, T: Element, B: BufferMut<T> + Send + 'static> Pipeline<'a, T, B> {
     ) -> Result<Passed<B>> {
         let whole = &self.grid.whole;
         let what = || {
-            let (name, id) = (task.name(), task.on(whole.rank()));
+            let name = task.name();
+            let id = task.on(whole.rank());
             format!("{name} (task {id}) of micro-batch {number}")
         };
         guarded(whole.rank(), what, || {
@@ -192,16 +205,25 @@ impl<'a, T: Element, B: BufferMut<T> + Send + 'static> Pipeline<'a, T, B> {
         self.agree_on(tasks.len() > 1, micro_batches)?;
         // The stage that a forward's input comes from, and its output goes to. For a backward, the
         // two change places.
-        let (ctx, stage) = (&self.stages, self.stages.rank());
+        let ctx = &self.stages;
+        let stage = self.stages.rank();
         let sides = [stage.checked_sub(1), Some(stage + 1).filter(|&next| next < ctx.world_size())];
         let sides_of = |task| match task {
             Task::Forward => sides,
             Task::Backward if tasks.contains(&task) => [sides[1], sides[0]],
             _ => [None; 2],
         };
-        let (allocate, element) = (&*self.allocate, PhantomData);
-        let sources = Task::ALL
-            .map(|task| sides_of(task)[0].map(|from| Source { ctx, from, allocate, element }));
+        let allocate = &*self.allocate;
+        let sources = Task::ALL.map(|task| {
+            let was_small = &self.was_small[task as usize];
+            Some(Source {
+                ctx,
+                from: sides_of(task)[0]?,
+                allocate,
+                was_small,
+                element: PhantomData,
+            })
+        });
         let mut outputs = Task::ALL
             .map(|task| Some(Outbound::new(ctx, sides_of(task)[1]?, self.exit(task)?.bound)));
 
@@ -211,12 +233,15 @@ impl<'a, T: Element, B: BufferMut<T> + Send + 'static> Pipeline<'a, T, B> {
                 let inputs = sources.iter().map(|source| source.as_ref().map(open).transpose());
                 let mut inputs = inputs.collect::<Result<Vec<_>>>()?;
                 for (task, number) in Schedule::new(&self.edges, tasks, micro_batches) {
-                    let (input, output) = (&mut inputs[task as usize], &mut outputs[task as usize]);
+                    let input = &mut inputs[task as usize];
+                    let output = &mut outputs[task as usize];
                     // Another copy of the model may have failed, which no link here would tell.
                     self.grid.whole.check("the step")?;
                     output.iter_mut().try_for_each(Outbound::make_room)?;
                     let result = run(task, number, input.as_mut().map(Inbound::take).transpose()?)?;
-                    output.iter_mut().zip(result).for_each(|(output, result)| output.send(result));
+                    if let (Some(output), Some(result)) = (output, result) {
+                        output.send(result);
+                    }
                 }
                 outputs.iter_mut().flatten().try_for_each(|output| output.wait_down_to(0))?;
                 self.grid.whole.barrier()
@@ -233,7 +258,8 @@ impl<'a, T: Element, B: BufferMut<T> + Send + 'static> Pipeline<'a, T, B> {
     }
 
     fn agree_on(&self, is_training: bool, micro_batches: usize) -> Result<()> {
-        let (whole, count) = (&self.grid.whole, micro_batches as u64);
+        let whole = &self.grid.whole;
+        let count = micro_batches as u64;
         let own = [count, !count, is_training.into(), (!is_training).into()];
         let mut greatest = own;
         whole.all_reduce(&mut greatest, ReduceOp::Max).map_err(|error| self.fail(error))?;

@@ -30,7 +30,8 @@ impl Grid {
     pub fn new(ctx: &HeterParallelContext, shape: GridShape) -> Result<Self> {
         let whole = ctx.group(&(0..ctx.world_size()).collect::<Vec<_>>())?;
         agree(&whole, "grids", &[shape.to_string()])?;
-        let (size, ranks) = (shape.size(), ctx.world_size());
+        let size = shape.size();
+        let ranks = ctx.world_size();
         if size != ranks {
             return Err(Error::invalid(format!(
                 "a grid of {shape} has {size} ranks, but the job has {ranks}"

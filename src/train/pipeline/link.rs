@@ -4,13 +4,16 @@ use crate::{BufferMut, Element, Error, ErrorKind, HeterParallelContext, Pending,
 use std::{
     collections::VecDeque,
     marker::PhantomData,
-    sync::mpsc,
+    sync::{
+        atomic::{AtomicBool, Ordering::Relaxed},
+        mpsc,
+    },
     thread::{self, Scope},
 };
 
 const DATA: u64 = 0;
 const SHAPE: u64 = 1;
-/// Up to this size a message comes with its offer, so there is nothing to fetch ahead.
+/// Up to this size a message is eager, so there is nothing to fetch ahead.
 const SMALL_BYTES: usize = 16 << 10;
 
 /// What passes between stages: a forward's output, or the gradient of its input.
@@ -76,15 +79,19 @@ pub(super) struct Source<'a, T, B> {
     pub ctx: &'a HeterParallelContext,
     pub from: usize,
     pub allocate: &'a Allocate<'a, B>,
+    /// Whether the edge's last message was small, in this step or the one before.
+    pub was_small: &'a AtomicBool,
     pub element: PhantomData<T>,
 }
 
 impl<T: Element, B: BufferMut<T>> Source<'_, T, B> {
     fn fetch(&self) -> Fetched<B> {
-        let (&Self { ctx, from, .. }, mut shape) = (self, None);
+        let &Self { ctx, from, .. } = self;
+        let mut shape = None;
         loop {
             let Some(envelope) = ctx.probe(from, None, ctx.timeout())? else {
-                let (rank, limit) = (ctx.parent_ranks()[from], ctx.timeout());
+                let rank = ctx.parent_ranks()[from];
+                let limit = ctx.timeout();
                 let text = format!("rank {rank} sent nothing for {limit:?} (TIERCE_TIMEOUT)");
                 return Err(Error::new(ErrorKind::Timeout, vec![rank], text));
             };
@@ -99,41 +106,67 @@ impl<T: Element, B: BufferMut<T>> Source<'_, T, B> {
     }
 }
 
+/// A thread that fetches one message for each order.
+struct Fetcher<B> {
+    orders: mpsc::Sender<()>,
+    fetched: mpsc::Receiver<Fetched<B>>,
+}
+
 /// After a large message it fetches the next on a thread of its own, behind the compute.
-pub(super) struct Inbound<'a, T, B> {
+pub(super) struct Inbound<'a, 'env, T, B> {
+    scope: &'a Scope<'a, 'env>,
     source: &'a Source<'a, T, B>,
     left: usize,
     shape: Vec<usize>,
-    orders: mpsc::Sender<()>,
-    fetched: mpsc::Receiver<Fetched<B>>,
+    fetcher: Option<Fetcher<B>>,
     is_ahead: bool,
 }
 
-impl<'a, T: Element, B: BufferMut<T> + Send> Inbound<'a, T, B> {
+impl<'a, 'env, T: Element, B: BufferMut<T> + Send> Inbound<'a, 'env, T, B> {
     /// For `count` messages, of which there is at least one.
     pub fn new(
-        scope: &'a Scope<'a, '_>,
+        scope: &'a Scope<'a, 'env>,
         source: &'a Source<'a, T, B>,
         count: usize,
     ) -> Result<Self> {
-        let ((orders, inbox), (deliver, fetched)) = (mpsc::channel(), mpsc::channel());
-        let serve =
-            move || [()].into_iter().chain(inbox).all(|()| deliver.send(source.fetch()).is_ok());
-        (thread::Builder::new().name("tierce-fetcher".into()))
-            .spawn_scoped(scope, serve)
-            .map_err(|cause| Error::system("start a thread", cause))?;
-        Ok(Self { source, left: count, shape: Vec::new(), orders, fetched, is_ahead: true })
+        let mut inbound =
+            Self { scope, source, left: count, shape: Vec::new(), fetcher: None, is_ahead: false };
+        inbound.fetch_ahead()?;
+        Ok(inbound)
     }
 
     pub fn take(&mut self) -> Result<Activation<B>> {
-        let (shape, data) = match self.is_ahead {
-            true => self.fetched.recv().map_err(|cause| Error::system("fetch an input", cause))?,
-            false => self.source.fetch(),
-        }?;
+        let (shape, data) = match self.fetcher.as_ref().filter(|_| self.is_ahead) {
+            Some(Fetcher { fetched, .. }) => {
+                fetched.recv().map_err(|cause| Error::system("fetch an input", cause))??
+            }
+            None => self.source.fetch()?,
+        };
         self.shape = shape.unwrap_or_else(|| std::mem::take(&mut self.shape));
         self.left -= 1;
-        let is_large = data.element_count() * size_of::<T>() > SMALL_BYTES;
-        self.is_ahead = self.left > 0 && is_large && self.orders.send(()).is_ok();
+        self.source.was_small.store(data.element_count() * size_of::<T>() <= SMALL_BYTES, Relaxed);
+        self.fetch_ahead()?;
         Ok(Activation { shape: self.shape.clone(), data })
+    }
+
+    /// Orders the next message, if that is likely to be large.
+    fn fetch_ahead(&mut self) -> Result<()> {
+        self.is_ahead = self.left > 0 && !self.source.was_small.load(Relaxed);
+        if self.is_ahead {
+            let fetcher = self.fetcher.take().map_or_else(|| self.start_fetcher(), Ok)?;
+            self.is_ahead = self.fetcher.insert(fetcher).orders.send(()).is_ok();
+        }
+        Ok(())
+    }
+
+    fn start_fetcher(&self) -> Result<Fetcher<B>> {
+        let source = self.source;
+        let (orders, inbox) = mpsc::channel();
+        let (deliver, fetched) = mpsc::channel();
+        let serve = move || inbox.iter().all(|()| deliver.send(source.fetch()).is_ok());
+        (thread::Builder::new().name("tierce-fetcher".into()))
+            .spawn_scoped(self.scope, serve)
+            .map_err(|cause| Error::system("start a thread", cause))?;
+        Ok(Fetcher { orders, fetched })
     }
 }

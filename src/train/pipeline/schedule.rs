@@ -24,7 +24,8 @@ impl Schedule {
 
     fn can_tick(&self, task: Task) -> bool {
         let allows = |&Edge { from, to, bound }: &Edge| {
-            let (from, to) = (from % 4, to % 4);
+            let from = from % 4;
+            let to = to % 4;
             let waiting = self.ticks[from] - self.ticks[to];
             (to != task as usize || waiting > 0) && (from != task as usize || waiting < bound)
         };
@@ -96,12 +97,14 @@ mod tests {
     /// Runs ranks in a random order. A task waits for its edges between ranks, and for the other
     /// shards of its layer, as a collective in it would.
     fn ends(shape: GridShape, tasks: &'static [Task], count: usize, seed: u64) -> bool {
-        let (graph, mut random) = (shape.task_graph().unwrap(), fastrand::Rng::with_seed(seed));
+        let graph = shape.task_graph().unwrap();
+        let mut random = fastrand::Rng::with_seed(seed);
         let remote: Vec<_> = graph.edges().iter().filter(|edge| !edge.is_local()).collect();
         let mut left: Vec<_> =
             (0..shape.size()).map(|rank| order(shape, rank, tasks, count)).collect();
         left.iter_mut().for_each(|order| order.reverse());
-        let (mut done, shards) = (vec![0; 4 * shape.size()], shape.degree(Axis::Model));
+        let mut done = vec![0; 4 * shape.size()];
+        let shards = shape.degree(Axis::Model);
         let mut layers: Vec<_> = (0..shape.size()).step_by(shards).map(|r| r..r + shards).collect();
         loop {
             random.shuffle(&mut layers);

@@ -75,7 +75,8 @@ impl GridShape {
 
     /// The ranks before and after `rank` along an axis, where it is not at that end.
     pub fn neighbours(self, rank: usize, axis: Axis) -> Result<(Option<usize>, Option<usize>)> {
-        let (place, stride) = (self.coordinate(rank, axis)?, self.stride(axis));
+        let place = self.coordinate(rank, axis)?;
+        let stride = self.stride(axis);
         Ok((
             (place > 0).then(|| rank - stride),
             (place + 1 < self.degree(axis)).then(|| rank + stride),

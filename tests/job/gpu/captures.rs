@@ -9,7 +9,8 @@ const LEN: usize = 100_000;
 #[test]
 fn a_call_in_a_capture_is_refused_and_leaves_the_capture_and_the_context_whole() {
     let job = Job::of(|ctx| {
-        let (compute, other) = (Computed::on(&ctx)?, 1 - ctx.rank());
+        let compute = Computed::on(&ctx)?;
+        let other = 1 - ctx.rank();
         let mut data = compute.hold(vec![1i32; LEN])?;
         let errors = compute.capture(|| {
             [
@@ -37,10 +38,12 @@ fn a_call_in_a_capture_is_refused_and_leaves_the_capture_and_the_context_whole()
 #[test]
 fn calls_on_another_stream_disturb_no_capture() {
     let job = Job::of(|ctx| {
-        let (compute, capturing) = (Computed::on(&ctx)?, Computed::on(&ctx)?);
+        let compute = Computed::on(&ctx)?;
+        let capturing = Computed::on(&ctx)?;
         let data = compute.hold(vec![1i32; LEN])?;
         let received = compute.hold(vec![0i32; LEN])?;
-        let (ranks, other) = (ctx.world_size(), ctx.rank() ^ 1);
+        let ranks = ctx.world_size();
+        let other = ctx.rank() ^ 1;
         // NCCL's own threads make the communicator, and are not ours to relax. Without NCCL, the
         // first call and its allocations fall within the capture.
         if ctx.node_count() < ranks {

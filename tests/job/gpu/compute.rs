@@ -18,7 +18,8 @@ impl Computed {
 
     /// Makes a call to the driver, with the stream's context current.
     fn call(&self, call: impl FnOnce(sys::CUstream) -> sys::CUresult) {
-        let (mut device, mut context) = (0, null_mut());
+        let mut device = 0;
+        let mut context = null_mut();
         // SAFETY: each call fills at most one handle. A stream's device has its context.
         unsafe {
             sys::cuDeviceGet(&mut device, self.0.device().ordinal() as i32).result().unwrap();

@@ -12,15 +12,16 @@ use tierce::{
 
 /// Takes every route, and so makes every kind of call.
 fn every_route(ctx: HeterParallelContext) -> Result<()> {
-    let (stream, ranks) = (Stream::new(&ctx.device()?)?, ctx.world_size());
+    let stream = Stream::new(&ctx.device()?)?;
+    let ranks = ctx.world_size();
     let mut tensors = vec![DeviceSlice::<f16>::zeros(&stream, 40_001)?];
     ctx.all_reduce(&mut tensors[0], Avg)?;
     ctx.broadcast(&mut tensors[0], 0)?;
     let started = ctx.start_average(tensors);
     ctx.wait_comm(&stream)?;
     started.wait()?;
-    let (share, mut all) =
-        (DeviceSlice::from_host(&stream, &[1f32])?, DeviceSlice::zeros(&stream, ranks)?);
+    let share = DeviceSlice::from_host(&stream, &[1f32])?;
+    let mut all = DeviceSlice::zeros(&stream, ranks)?;
     ctx.all_gather(&share, &mut all)?;
     ctx.all_to_all(&DeviceSlice::zeros(&stream, ranks)?, &mut all)?;
     ctx.reduce_scatter(&all, &mut DeviceSlice::zeros(&stream, 1)?, Sum)?;

@@ -10,9 +10,12 @@ use tierce::{DeviceSlice, HeterParallelContext, ReduceOp::*, Result, bf16, f16};
 
 /// Ranks that `ON_HOST` lists bring host buffers.
 fn table_job(sizes: &'static [usize]) -> Job {
-    Job::of(|ctx| match given("ON_HOST").contains(&ctx.rank().to_string()) {
-        true => table::check_every_type(&ctx, &Host, sizes),
-        false => table::check_every_type(&ctx, &Computed::on(&ctx)?, sizes),
+    Job::of(|ctx| {
+        if given("ON_HOST").contains(&ctx.rank().to_string()) {
+            table::check_every_type(&ctx, &Host, sizes)
+        } else {
+            table::check_every_type(&ctx, &Computed::on(&ctx)?, sizes)
+        }
     })
 }
 
@@ -43,7 +46,8 @@ fn messages_go_between_devices_and_hosts() {
 #[test]
 fn gradient_buckets_take_device_buffers() {
     let job = Job::of(|ctx| {
-        let (memory, last) = (Computed::on(&ctx)?, ctx.rank() == 3);
+        let memory = Computed::on(&ctx)?;
+        let last = ctx.rank() == 3;
         let mut buckets =
             tierce::GradientBuckets::new(&ctx, [("w", memory.hold(vec![9f32; 50_000])?)])?;
         if !last {

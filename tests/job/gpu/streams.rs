@@ -48,7 +48,8 @@ fn sum_job() -> Job {
 #[test]
 fn a_blocking_call_needs_each_of_its_waits() {
     let job = sum_job();
-    let (large, small) = (job.with("LEN", 100_000), job.with("LEN", 10));
+    let large = job.with("LEN", 100_000);
+    let small = job.with("LEN", 10);
     assert_every_wait_is_needed(&large.on(&[2, 2]), &[("stream", 3), ("host", 2)]);
     assert_every_wait_is_needed(&small.on(&[2, 2]), &[("stream", 1), ("host", 2)]);
     assert_every_wait_is_needed(&large.on(&[2]), &[("stream", 1), ("host", 1)]);
@@ -59,7 +60,8 @@ fn a_blocking_call_needs_each_of_its_waits() {
 fn a_started_call_is_ordered_by_set_stream_wait_compute_and_wait_comm() {
     let job = Job::of(|ctx| {
         let [first, second, third] = [(); 3].map(|()| Computed::on(&ctx).unwrap());
-        let (len, hold) = (100_000, |hold: bool| mock::<_, ()>("mock_hold", hold));
+        let len = 100_000;
+        let hold = |hold: bool| mock::<_, ()>("mock_hold", hold);
         let result = DeviceSlice::<i32>::zeros(&third.0, len)?;
         let mut computed = first.hold(input::<i32>(ctx.rank(), len))?;
         computed.set_stream(&second.0)?;
@@ -103,7 +105,8 @@ fn a_chunk_goes_round_the_ring_and_back_while_later_ones_are_still_on_the_device
 #[test]
 fn a_message_needs_each_of_its_waits() {
     let job = Job::of(|ctx| {
-        let (sums, memory) = (reduced::<i32>(Sum, 2, 100_000).unwrap(), Computed::on(&ctx)?);
+        let sums = reduced::<i32>(Sum, 2, 100_000).unwrap();
+        let memory = Computed::on(&ctx)?;
         // Rank 0 has the device, and either sends or receives.
         let mut values = vec![0; sums.len()];
         match (ctx.rank(), &*given("CALL")) {

@@ -22,7 +22,8 @@ fn job() -> Job {
                 let shift = (step + trainer.index() as u64) as f32;
                 let dense: Vec<_> =
                     pulled(trainer, "w")?.iter().map(|w| (w + shift).cos()).collect();
-                let (rows, mut values) = ([5, (step as usize * 997) % ROWS], [0.0; 4]);
+                let rows = [5, (step as usize * 997) % ROWS];
+                let mut values = [0.0; 4];
                 trainer.pull_rows("t", &rows, &mut values)?;
                 let both = [Gradient::dense("w", &dense), Gradient::rows("t", &rows, &values)];
                 trainer.push(0.1 / (step + 1) as f32, &both[..1 + usize::from(step != 1)])?;
@@ -37,7 +38,8 @@ fn job() -> Job {
 
 #[test]
 fn a_job_resumed_on_other_servers_equals_one_that_never_stopped() {
-    let (job, folder) = (job(), tempfile::tempdir().unwrap());
+    let job = job();
+    let folder = tempfile::tempdir().unwrap();
     let [whole, parts] = ["whole", "new/parts"].map(|name| folder.path().join(name));
     job.with("UNTIL", 9).with("SAVE", whole.display()).succeeds();
     let mut job = job.with("SAVE", parts.display());
@@ -53,7 +55,8 @@ fn a_job_resumed_on_other_servers_equals_one_that_never_stopped() {
 
 #[test]
 fn a_checkpoint_that_does_not_fit_is_named_on_every_rank() {
-    let (job, folder) = (job().with("UNTIL", 1), tempfile::tempdir().unwrap());
+    let job = job().with("UNTIL", 1);
+    let folder = tempfile::tempdir().unwrap();
     let [good, bad] = ["good", "bad"].map(|name| folder.path().join(name));
     job.with("SAVE", good.display()).succeeds();
     for (change, words) in [
@@ -64,7 +67,8 @@ fn a_checkpoint_that_does_not_fit_is_named_on_every_rank() {
     ] {
         job.with("RESUME", good.display()).with("CHANGE", change).fails_with(&["good\": ", words]);
     }
-    let (job, bytes) = (job.with("RESUME", bad.display()), fs::read(good).unwrap());
+    let job = job.with("RESUME", bad.display());
+    let bytes = fs::read(good).unwrap();
     job.fails_with(&["cannot resume from", "No such file"]);
     let version = bytes.windows(12).position(|text| text == b"version\":\"1\"").unwrap() + 10;
     let later = [&bytes[..version], b"2", &bytes[version + 1..]].concat();
@@ -81,7 +85,8 @@ fn a_checkpoint_that_does_not_fit_is_named_on_every_rank() {
 
 #[test]
 fn a_kill_in_the_middle_of_a_save_leaves_the_last_checkpoint_whole() {
-    let (job, folder) = (job().with("CHANGE", "more"), tempfile::tempdir().unwrap());
+    let job = job().with("CHANGE", "more");
+    let folder = tempfile::tempdir().unwrap();
     let [saved, partial] = ["saved", ".saved.partial"].map(|name| folder.path().join(name));
     let job = job.with("SAVE", saved.display());
     let ranks = job.with("UNTIL", 1_000_000).start();

@@ -71,7 +71,8 @@ fn the_first_error_or_panic_comes_back_once_all_replicas_have_stopped() {
                 let alive = Arc::new(());
                 let theirs = Arc::downgrade(&alive);
                 let mut replicas = Replicas::start(trainer, 3, move |replica| {
-                    let (mut steps, alive) = (0, theirs.upgrade().filter(|_| replica > 0));
+                    let mut steps = 0;
+                    let alive = theirs.upgrade().filter(|_| replica > 0);
                     Ok(move |trainer: &Trainer| -> Result<(), BoxError> {
                         let _held = &alive;
                         steps += 1;

@@ -9,7 +9,8 @@ fn numbers(value: &Value) -> Vec<f32> {
 
 fn optimizer(case: &Value) -> Optimizer {
     let setting = |name: &str| case["settings"][name].as_f64().unwrap_or_default() as f32;
-    let (betas, epsilon) = ((setting("beta1"), setting("beta2")), setting("epsilon"));
+    let betas = (setting("beta1"), setting("beta2"));
+    let epsilon = setting("epsilon");
     match case["optimizer"].as_str().unwrap() {
         "sgd" => Optimizer::Sgd,
         "momentum" => Optimizer::Momentum {
@@ -27,7 +28,8 @@ fn optimizer(case: &Value) -> Optimizer {
 fn each_optimizer_gives_paddles_results_on_dense_parameters_and_on_rows() {
     Job::of(|ctx| {
         let data: Value = serde_json::from_str(include_str!("../../data/optimizers.json")).unwrap();
-        let (copies, rows) = (501, (0..501).rev().collect::<Vec<_>>());
+        let copies = 501;
+        let rows = (0..501).rev().collect::<Vec<_>>();
         for case in data["cases"].as_array().unwrap() {
             let start = Fill::Values(numbers(&data["start"]).repeat(copies));
             let both = [Parameter::dense("w", &[copies, 6]), Parameter::table("t", copies, 6)];
@@ -38,7 +40,8 @@ fn each_optimizer_gives_paddles_results_on_dense_parameters_and_on_rows() {
                     let gradients =
                         [Gradient::dense("w", &values), Gradient::rows("t", &rows, &values)];
                     trainer.push(rate, &gradients)?;
-                    let (expected, mut found) = (numbers(&case["after_each_step"][step]), values);
+                    let expected = numbers(&case["after_each_step"][step]);
+                    let mut found = values;
                     for name in ["w", "t"] {
                         trainer.pull(name, &mut found)?;
                         let mut pairs = found.iter().zip(expected.iter().cycle());
@@ -57,12 +60,15 @@ fn each_optimizer_gives_paddles_results_on_dense_parameters_and_on_rows() {
 fn a_sync_step_is_the_mean_in_rank_order_of_the_trainers_that_are_open() {
     Job::of(|ctx| {
         // Larger than what a server receives ahead, and with a name that starts another.
-        let (large, mut setup) = (7 << 20, setup(Optimizer::Sgd));
+        let large = 7 << 20;
+        let mut setup = setup(Optimizer::Sgd);
         setup.parameters.push(Parameter::dense("w1", &[large]));
         setup.placement = Placement::ByHash;
         train(&ctx, setup, |trainer, trainers| {
-            let (rank, before) = (trainer.index(), pulled(trainer, "t")?);
-            let (own, rows) = ([1e8, -1e8, 3.0][rank], [ROWS - 1, rank, ROWS - 1]);
+            let rank = trainer.index();
+            let before = pulled(trainer, "t")?;
+            let own = [1e8, -1e8, 3.0][rank];
+            let rows = [ROWS - 1, rank, ROWS - 1];
             let mut values: Vec<_> = (0..large).map(|place| own * (place % 3) as f32).collect();
             trainer.push(
                 1.0,
@@ -119,7 +125,8 @@ fn under_load_every_gradient_is_applied_once_and_no_pull_sees_a_part_of_one() {
         setup.parameters[1] = Parameter::table("t", ROWS, 2);
         let pushes = if given("MODE") == "async" { 1500 } else { 200 };
         train(&ctx, setup, |trainer, trainers| {
-            let (values, rows) = (ramp(-1.0 - trainer.index() as f32), [0, ROWS - 1, 0]);
+            let values = ramp(-1.0 - trainer.index() as f32);
+            let rows = [0, ROWS - 1, 0];
             let gradients = [
                 Gradient::dense("w", &values),
                 Gradient::rows("t", &rows, &[-1.0; 6]),
@@ -129,7 +136,8 @@ fn under_load_every_gradient_is_applied_once_and_no_pull_sees_a_part_of_one() {
                 let pusher =
                     scope.spawn(|| (0..pushes).try_for_each(|_| trainer.push(1.0, &gradients)));
                 while !pusher.is_finished() {
-                    let (dense, mut ends) = (trainer.pull_dense()?, [0.0; 4]);
+                    let dense = trainer.pull_dense()?;
+                    let mut ends = [0.0; 4];
                     let whole = ramp(dense.get("w")?[0]);
                     assert!(dense.get("w")? == whole && dense.get("twin")? == whole);
                     trainer.pull_rows("t", &rows[..2], &mut ends)?;
@@ -154,7 +162,8 @@ fn closing_flushes_and_an_idle_trainer_holds_up_no_async_one() {
     Job::of(|ctx| {
         let Some(trainer) = setup(Optimizer::Sgd).train_or_serve(&ctx)? else { return Ok(()) };
         if trainer.index() == 0 {
-            let (other, values) = (trainer.clone(), ramp(1.0));
+            let other = trainer.clone();
+            let values = ramp(1.0);
             let push = |trainer: &Trainer| trainer.push(1.0, &[Gradient::dense("w", &values)]);
             let accepted = std::thread::scope(|scope| {
                 let racer =

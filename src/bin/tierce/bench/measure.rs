@@ -71,13 +71,15 @@ pub fn measure<M: Memory>(
     workload: &Workload,
     turns: usize,
 ) -> Result<Row> {
-    let (count, (input_len, output_len)) = (workload.count, workload.lens());
+    let count = workload.count;
+    let (input_len, output_len) = workload.lens();
     let bytes = count * size_of::<f32>();
     let batch = if bytes <= SMALL_BYTES { SMALL_BATCH } else { 1 };
     let allocate = |_| Ok([memory.allocate(input_len)?, memory.allocate(output_len)?]);
     let mut buffers = (0..batch).map(allocate).collect::<Result<Vec<_>>>()?;
 
-    let (mut seconds, mut wrong) = (Vec::new(), [0u64]);
+    let mut seconds = Vec::new();
+    let mut wrong = [0u64];
     for _ in 0..WARM_UP_TURNS + turns {
         for buffer in buffers.as_flattened_mut() {
             M::visit(buffer, |values| workload.fill(values))?;

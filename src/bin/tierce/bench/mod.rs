@@ -88,11 +88,12 @@ impl Sweep {
                 None => measure(&ctx, &Host, &workload, self.iters as usize)?,
             };
             let Row { bytes, count, time_us, algbw_gbps, busbw_gbps, wrong } = row;
-            print(match self.json {
-                true => serde_json::to_string(&row)?,
-                false => format!(
+            print(if self.json {
+                serde_json::to_string(&row)?
+            } else {
+                format!(
                     "{bytes:>12}{count:>12}{time_us:>12.2}{algbw_gbps:>9.2}{busbw_gbps:>9.2}{wrong:>8}"
-                ),
+                )
             })?;
             all_wrong += wrong;
         }
@@ -101,7 +102,9 @@ impl Sweep {
 
     fn heading(&self, ctx: &HeterParallelContext) -> String {
         let memory = if self.device { "GPUs" } else { "the host" };
-        let (name, ranks, nodes) = (self.name(), ctx.world_size(), ctx.node_count());
+        let name = self.name();
+        let ranks = ctx.world_size();
+        let nodes = ctx.node_count();
         format!(
             "# {name}, f32 on {memory}; ranks: {ranks}, nodes: {nodes}\n\
              #       size       count        time    algbw    busbw   wrong\n\

@@ -40,7 +40,8 @@ fn input(rank: usize, position: usize) -> f32 {
 impl Workload {
     pub fn new(collective: Collective, ctx: &HeterParallelContext, bytes: usize) -> Self {
         use Collective::*;
-        let (ranks, count) = (ctx.world_size(), bytes / size_of::<f32>());
+        let ranks = ctx.world_size();
+        let count = bytes / size_of::<f32>();
         let is_dealt = !matches!(collective, AllReduce | Broadcast | Reduce);
         let count = if is_dealt { (count / ranks).max(1) * ranks } else { count };
         let sums = (0..PERIOD).map(|i| (0..ranks).map(|rank| input(rank, i)).sum()).collect();
@@ -54,7 +55,8 @@ impl Workload {
 
     /// The lengths of the input and the output. A call in place has only an output.
     pub fn lens(&self) -> (usize, usize) {
-        let (all, each) = (self.count, self.count / self.ranks);
+        let all = self.count;
+        let each = self.count / self.ranks;
         match self.collective {
             Collective::AllReduce | Collective::Broadcast | Collective::Reduce => (0, all),
             Collective::AllGather | Collective::Gather => (each, all),
@@ -89,7 +91,8 @@ impl Workload {
     }
 
     pub fn count_wrong(&self, output: &[f32]) -> u64 {
-        let (me, each) = (self.rank, self.count / self.ranks);
+        let me = self.rank;
+        let each = self.count / self.ranks;
         let expected = |i: usize| match self.collective {
             Collective::Reduce | Collective::Gather if me != 0 => input(me, i),
             Collective::AllReduce | Collective::Reduce => self.sums[i % PERIOD],

@@ -13,7 +13,8 @@ const SLOW: f64 = 0.4;
 pub fn measure(ctx: &HeterParallelContext, from: usize, to: usize) -> Result<[f64; 2]> {
     let mut found = [0.0; 2];
     if ctx.rank() == from {
-        let (data, start) = (vec![1u8; MOST_BYTES], Instant::now());
+        let data = vec![1u8; MOST_BYTES];
+        let start = Instant::now();
         let trip = |bytes: usize| {
             let start = Instant::now();
             ctx.send(&data[..bytes], to)?;
@@ -25,7 +26,8 @@ pub fn measure(ctx: &HeterParallelContext, from: usize, to: usize) -> Result<[f6
         let mut trips = (0..ROUND_TRIPS).map(|_| trip(1)).collect::<Result<Vec<_>>>()?;
         trips.sort_by(f64::total_cmp);
         // Sizes grow, and only the last few count, since a link may let a short burst through.
-        let (mut bytes, mut rates) = (256 << 10, Vec::new());
+        let mut bytes = 256 << 10;
+        let mut rates = Vec::new();
         while rates.len() < 4 || start.elapsed() < TIME_ON_A_LINK {
             let took = trip(bytes)?;
             rates.push(8.0 * bytes as f64 / took);

@@ -35,7 +35,8 @@ pub fn examine() -> Result<()> {
 fn report(ctx: &HeterParallelContext) -> Result<()> {
     let print =
         |text: String| if ctx.rank() == 0 { writeln!(io::stdout(), "{text}") } else { Ok(()) };
-    let (endpoints, mut nodes) = (ctx.endpoints(), Vec::<Vec<usize>>::new());
+    let endpoints = ctx.endpoints();
+    let mut nodes = Vec::<Vec<usize>>::new();
     for (rank, endpoint) in endpoints.iter().enumerate() {
         match nodes.iter_mut().find(|node| endpoints[node[0]].ip() == endpoint.ip()) {
             Some(node) => node.push(rank),
@@ -82,7 +83,8 @@ fn gather<T: serde::Serialize + serde::de::DeserializeOwned>(
     ctx: &HeterParallelContext,
     own: &T,
 ) -> Result<Vec<T>> {
-    let (own, mut lens) = (serde_json::to_vec(own)?, vec![0u64; ctx.world_size()]);
+    let own = serde_json::to_vec(own)?;
+    let mut lens = vec![0u64; ctx.world_size()];
     ctx.all_gather(&[own.len() as u64], &mut lens)?;
     let lens: Vec<_> = lens.into_iter().map(|len| len as usize).collect();
     let mut all = vec![0; lens.iter().sum()];

@@ -96,9 +96,11 @@ impl Host {
         mut orders: UnboundedReceiver<Order>,
     ) -> io::Result<bool> {
         signals::make_room_for(assignment.ranks.len());
-        let (mut reaper, mut signals) = (Reaper::start()?, signals::listen()?);
-        let (mut ranks, mut relays, (input, inputs)) =
-            (JoinSet::new(), JoinSet::new(), unbounded_channel());
+        let mut reaper = Reaper::start()?;
+        let mut signals = signals::listen()?;
+        let mut ranks = JoinSet::new();
+        let mut relays = JoinSet::new();
+        let (input, inputs) = unbounded_channel();
         let mut inputs = Some(inputs);
         for &(rank, ref variables) in &assignment.ranks {
             let mut child = match command(assignment, rank, variables)
@@ -131,7 +133,8 @@ impl Host {
             });
         }
 
-        let (mut clock, mut silence) = (interval(BEAT), Duration::ZERO);
+        let mut clock = interval(BEAT);
+        let mut silence = Duration::ZERO;
         clock.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
         let mut reaper = Some(reaper);
         while !(ranks.is_empty() && relays.is_empty()) {
@@ -150,7 +153,11 @@ impl Host {
                         None => return Ok(false),
                     }
                 }
-                Some(signal) = signals.recv() => reaper.iter_mut().for_each(|reaper| reaper.signal(signal)),
+                Some(signal) = signals.recv() => {
+                    if let Some(reaper) = &mut reaper {
+                        reaper.signal(signal);
+                    }
+                }
                 Some(_) = ranks.join_next() => {}
                 // A process that escaped the reaper may hold a pipe for ever.
                 ended = timeout(PIPE_PATIENCE / 2, relays.join_next()), if ranks.is_empty() => {

@@ -102,8 +102,8 @@ impl Outlets {
             std::fs::create_dir_all(folder)
                 .map_err(|cause| io::Error::other(format!("cannot make {folder:?}: {cause}")))?;
         }
-        let ((stdout, first), (stderr, second)) =
-            (Sink::start(io::stdout())?, Sink::start(io::stderr())?);
+        let (stdout, first) = Sink::start(io::stdout())?;
+        let (stderr, second) = Sink::start(io::stderr())?;
         Ok((
             Arc::new(Self {
                 sinks: [stdout, stderr],

@@ -140,9 +140,11 @@ impl Placement {
     pub(super) fn slots(&self, gpus: impl Fn(usize) -> usize) -> Vec<Slot> {
         let hosts: std::collections::HashMap<_, _> =
             self.hosts().into_iter().map(|host| host.0).zip(0..).collect();
-        let (mut slots, mut sizes) = (Vec::new(), std::collections::HashMap::<_, usize>::new());
+        let mut slots = Vec::new();
+        let mut sizes = std::collections::HashMap::<_, usize>::new();
         for Run { host, address, ranks } in &self.0 {
-            let (host, address) = (hosts[&host.as_deref()], *address);
+            let host = hosts[&host.as_deref()];
+            let address = *address;
             let size = sizes.entry((host, address)).or_default();
             let before =
                 std::mem::replace(size, *size + ranks.unwrap_or_else(|| gpus(host).max(1)));

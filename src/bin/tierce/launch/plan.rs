@@ -135,7 +135,8 @@ impl Launch {
         ];
         variables.extend(job.map(pair));
 
-        let (folder, hosts) = (std::env::current_dir()?.into_os_string(), self.placement.hosts());
+        let folder = std::env::current_dir()?.into_os_string();
+        let hosts = self.placement.hosts();
         let assignment = |(_, patience)| Assignment {
             folder: folder.clone(),
             program: self.program.clone(),
@@ -165,7 +166,8 @@ impl Launch {
 
     /// What would be done, found without reaching any host. It shows no variable's value.
     pub fn describe(&self) -> io::Result<String> {
-        let (slots, mut text) = (self.placement.slots(|_| 1), String::new());
+        let slots = self.placement.slots(|_| 1);
+        let mut text = String::new();
         let hosts =
             self.host_names().into_iter().zip(self.placement.hosts()).zip(self.connections()?);
         for (index, ((name, (_, counts_gpus)), (words, _))) in hosts.enumerate() {

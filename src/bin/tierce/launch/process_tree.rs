@@ -118,7 +118,8 @@ impl ProcessTree {
 
     /// Without the reaper.
     fn members(&mut self) -> Vec<Process> {
-        let (reaper, mark) = (self.reaper, format!("{MARK}={}", self.mark()));
+        let reaper = self.reaper;
+        let mark = format!("{MARK}={}", self.mark());
         let younger = Process::all().filter(|process| {
             process.identity.started >= reaper.started && process.identity != reaper
         });

@@ -35,9 +35,13 @@ pub fn reap() -> io::Result<()> {
     let mut tree = ProcessTree::of(getpid());
     io::stdout().write_all(b"\n")?;
     for line in io::stdin().lines().map_while(Result::ok) {
-        tree.iter_mut().for_each(|tree| tree.learn(&line));
+        if let Some(tree) = &mut tree {
+            tree.learn(&line);
+        }
     }
-    tree.iter_mut().for_each(ProcessTree::kill);
+    if let Some(tree) = &mut tree {
+        tree.kill();
+    }
     Ok(kill_current_process_group(Signal::KILL)?)
 }
 
@@ -80,7 +84,9 @@ impl Reaper {
 
     pub fn signal(&mut self, signal: Signal) {
         // Strays come first, while the parents that they are found by still live.
-        self.tree.iter_mut().for_each(|tree| tree.signal_strays(signal));
+        if let Some(tree) = &mut self.tree {
+            tree.signal_strays(signal);
+        }
         // This fails only if the whole group has ended.
         let _ = kill_process_group(self.group(), signal);
     }
@@ -88,7 +94,9 @@ impl Reaper {
 
 impl Drop for Reaper {
     fn drop(&mut self) {
-        self.tree.iter_mut().for_each(ProcessTree::kill);
+        if let Some(tree) = &mut self.tree {
+            tree.kill();
+        }
         let _ = kill_process_group(self.group(), Signal::KILL);
         let _ = self.process.wait();
     }

@@ -88,8 +88,9 @@ impl Connection {
     }
 
     async fn converse(&self, mut child: Child, orders: UnboundedReceiver<Order>) -> Option<String> {
-        let (input, output, errors) =
-            (child.stdin.take()?, child.stdout.take()?, child.stderr.take()?);
+        let input = child.stdin.take()?;
+        let output = child.stdout.take()?;
+        let errors = child.stderr.take()?;
         let complaint = tokio::spawn(last_words(errors));
         let heard = tokio::select! {
             heard = self.listen(output) => heard,
@@ -112,7 +113,8 @@ impl Connection {
     }
 
     async fn listen(&self, output: ChildStdout) -> Result<(), String> {
-        let (mut output, mut text) = (BufReader::with_capacity(1 << 16, output), Vec::new());
+        let mut output = BufReader::with_capacity(1 << 16, output);
+        let mut text = Vec::new();
         let greeting = async {
             while read_line(&mut output, &mut text).await {
                 if let Some(version) = text.strip_prefix(GREETING.as_bytes()) {
@@ -133,7 +135,8 @@ impl Connection {
                 ));
             }
         }
-        let (mut batch, mut is_working) = (self.outlets.batch(), false);
+        let mut batch = self.outlets.batch();
+        let mut is_working = false;
         loop {
             // An agent beats once it has ranks. Before that, it may be waiting for a GPU's driver.
             let patience = self.patience.map_or(Duration::MAX, |p| {

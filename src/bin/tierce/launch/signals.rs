@@ -20,8 +20,8 @@ pub(super) fn listen() -> io::Result<Signals> {
     for relayed in
         RELAYED.into_iter().filter(|&s| s != Signal::HUP || ignored.unwrap_or(0) & 1 == 0)
     {
-        let (mut stream, sender) =
-            (signal(SignalKind::from_raw(relayed.as_raw()))?, sender.clone());
+        let mut stream = signal(SignalKind::from_raw(relayed.as_raw()))?;
+        let sender = sender.clone();
         tokio::spawn(async move {
             while stream.recv().await.is_some() && sender.send(relayed).is_ok() {}
         });

@@ -57,7 +57,8 @@ impl Launch {
         let (outlets, writers) =
             Outlets::start(self.options.output_dir.as_deref(), self.program.is_some())?;
         let outcome = runtime.block_on(async {
-            let (mut signals, mut restarts) = (signals::listen()?, 0);
+            let mut signals = signals::listen()?;
+            let mut restarts = 0;
             let outcome = loop {
                 match Attempt::connect(self, &outlets, &mut signals)?.run(restarts).await {
                     Err(failure @ (Failure::Rank(_) | Failure::Lost(..)))
@@ -116,8 +117,9 @@ impl<'a> Attempt<'a> {
         outlets: &'a Arc<Outlets>,
         signals: &'a mut Signals,
     ) -> io::Result<Self> {
-        let ((sender, events), mut orders, mut connections) =
-            (unbounded_channel(), Vec::new(), JoinSet::new());
+        let (sender, events) = unbounded_channel();
+        let mut orders = Vec::new();
+        let mut connections = JoinSet::new();
         signals::make_room_for(launch.placement.slots(|_| 8).len());
         for (host, (words, patience)) in launch.connections()?.into_iter().enumerate() {
             let (order, inbox) = unbounded_channel();
@@ -127,7 +129,8 @@ impl<'a> Attempt<'a> {
                     .run(words, inbox),
             );
         }
-        let (names, stage) = (launch.host_names(), Stage::Running);
+        let names = launch.host_names();
+        let stage = Stage::Running;
         Ok(Self {
             launch,
             outlets,
@@ -160,9 +163,10 @@ impl<'a> Attempt<'a> {
         }
         let problems: Vec<_> =
             answers.iter().flatten().filter_map(|answer| answer.clone().err()).collect();
-        match problems.is_empty() {
-            true => Ok(answers.into_iter().flatten().flatten().collect()),
-            false => Err(Failure::Start(problems.join("\ntierce: "), 1)),
+        if problems.is_empty() {
+            Ok(answers.into_iter().flatten().flatten().collect())
+        } else {
+            Err(Failure::Start(problems.join("\ntierce: "), 1))
         }
     }
 
@@ -177,8 +181,9 @@ impl<'a> Attempt<'a> {
             .zip(assignments)
             .for_each(|(host, assignment)| drop(host.send(Order::Start(assignment))));
 
-        let (mut input, mut any_succeeded, keep_going) =
-            (None, false, self.launch.options.keep_going);
+        let mut input = None;
+        let mut any_succeeded = false;
+        let keep_going = self.launch.options.keep_going;
         loop {
             let next_step = match self.stage {
                 Stage::Running => None,
