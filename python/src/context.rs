@@ -162,11 +162,6 @@ impl Context {
 
     /// Leaves the group. Messages that are still open go on in the background, with their tensors.
     fn close(&self, py: Python) {
-        let Some(context) = self.0.slot().take() else { return };
-        py.detach(move || {
-            if binding::has_open_calls(&context, &Class::ALL) {
-                drop(std::thread::Builder::new().spawn(move || drop(context)));
-            }
-        });
+        py.detach(|| self.0.close());
     }
 }

@@ -3,7 +3,7 @@
 use crate::{DistBackendError, interrupt};
 use pyo3::prelude::*;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use tierce::{Error, HeterParallelContext, Result, binding::CompletionQueue};
+use tierce::{Error, HeterParallelContext, Result, binding::{self, Class, CompletionQueue}};
 
 pub struct Group {
     /// `None` once it is closed.
@@ -50,6 +50,14 @@ impl Group {
         py.detach(move || context.map(|context| work(&context)));
     }
 
+    /// Dropping a context waits for its calls, so one with open calls is left to a thread.
+    pub fn close(&self) {
+        let context = self.slot().take();
+        if let Some(context) = context.filter(|open| binding::has_open_calls(open, &Class::ALL)) {
+            drop(std::thread::Builder::new().spawn(move || drop(context)));
+        }
+    }
+
     pub fn exception(&self, py: Python, error: &Error) -> PyErr {
         exception(py, error, &self.postscript)
     }
@@ -58,5 +66,12 @@ impl Group {
     pub fn check_signals(&self, py: Python) -> PyResult<()> {
         py.check_signals()
             .inspect_err(|_| self.if_open(py, |context| context.abort(interrupt::REASON)))
+    }
+}
+
+/// The interpreter frees groups as it shuts down, when a receive may be open that nobody will match.
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.close();
     }
 }

@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from types import FrameType, ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
@@ -28,6 +28,17 @@ TensorFuture = Future[list[Tensor]]
 
 _VERSION = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
 _HAS_BACKEND_CLASS = _VERSION >= (2, 14)
+
+
+class _Backend(Protocol):
+    """The methods of `_backend.Backend` whose results the adapter passes on."""
+
+    def send(self, tensors: list[Tensor], to: int, tag: int) -> dist.Work: ...
+    def recv(self, tensors: list[Tensor], sender: int, tag: int) -> dist.Work: ...
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> dist.Work: ...
+    def getBackendName(self) -> str: ...
+    def _get_sequence_number_for_group(self) -> int: ...
+    def __getattr__(self, name: str) -> Any: ...
 
 
 def _too_old(feature: str, version: str) -> RuntimeError:
@@ -230,7 +241,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def __init__(self, backend: Any, place: Any) -> None:
         super().__init__(place.group_rank, place.group_size)
-        self._backend = backend
+        self._backend: _Backend = backend
         self._rank: int = place.group_rank
         self._size: int = place.group_size
         self._store = place.store
@@ -295,7 +306,7 @@ class ProcessGroup(dist.ProcessGroup):
             group_rank=ranks.index(self._rank),
             group_size=len(ranks),
             group_id=group_name,
-            store=dist.PrefixStore(f"{group_name}/", self._store),
+            store=c10d.PrefixStore(f"{group_name}/", self._store),
         )
         group = ProcessGroup(backend, place)
         group._set_group_desc(group_desc or f"{self._description}:split")
