@@ -1,4 +1,4 @@
-//! The direct path for the most common small blocking collectives inside a node.
+//! The direct path for the most common small blocking collectives, in one node or between two ranks.
 //!
 //! A call of a tenth of a microsecond does not survive a planner and a future. So this sends and
 //! takes the frames of the [`Direct`](crate::algorithms::Algorithm::Direct) algorithm by itself. If
@@ -10,8 +10,11 @@ use crate::{
     element::{Reduce, Reducer, copy},
     op::{Bounds, Collective, Kind, Op, Signature},
     topology::Rank,
-    transport::{NodeRound, Pace, Waiter},
+    transport::{DirectRound, NodeRound, Pace, PairRound, Waiter},
 };
+
+/// A larger frame is better read straight to its place. Wire formats begin above this size too.
+const MAX_TCP_FRAME_BYTES: usize = 4 << 10;
 
 /// How far the direct path has come with a call.
 pub(super) enum Reached {
@@ -24,12 +27,7 @@ impl Communicator {
     #[inline(always)]
     pub fn run_directly(&self, op: &mut Op, number: u64) -> Reached {
         let is_observed = self.logged.is_some() || self.membership.job.trace().is_some();
-        let is_possible = self.topology.is_one_node() && self.topology.world_size() > 1;
-        if !is_possible
-            || is_observed
-            || op.buffers.is_on_device()
-            || self.membership.is_doomed(number)
-        {
+        if is_observed || op.buffers.is_on_device() || self.membership.is_doomed(number) {
             return Reached::Sends(0);
         }
         let Some(signature) = self.direct_signature(op) else { return Reached::Sends(0) };
@@ -37,16 +35,23 @@ impl Communicator {
 
         let pace = Pace::default();
         let group = &self.membership.group;
-        let Some(mut round) = NodeRound::begin(group, signature.numbered(number), &pace) else {
-            return Reached::Sends(0);
+        let signature = signature.numbered(number);
+        let reached = if self.topology.is_one_node() {
+            self.run_round(op, number, NodeRound::begin(group, signature, &pace))
+        } else {
+            let peer = self.topology.after(1);
+            self.run_round(op, number, PairRound::begin(group, peer, signature, &pace))
         };
-        self.membership.enter(number);
-        group.vote(number, false);
-        let reached =
-            self.exchange(op, &mut round).map_or(Reached::Sends(round.sent), |()| Reached::End);
-        drop(round);
         Waiter::new(&group.links, &pace).publish();
         reached
+    }
+
+    #[inline(always)]
+    fn run_round(&self, op: &mut Op, number: u64, round: Option<impl DirectRound>) -> Reached {
+        let Some(mut round) = round else { return Reached::Sends(0) };
+        self.membership.enter(number);
+        self.membership.group.vote(number, false);
+        self.exchange(op, &mut round).map_or(Reached::Sends(round.sent()), |()| Reached::End)
     }
 
     /// The signature of a call that is valid, and that takes the direct algorithm.
@@ -54,38 +59,43 @@ impl Communicator {
     fn direct_signature(&self, op: &Op) -> Option<Signature> {
         let ranks = self.topology.world_size();
         let sizes = &self.topology.sizes;
+        let largest = match (ranks, self.topology.is_one_node()) {
+            (2.., true) => sizes.chunk,
+            (2, false) => MAX_TCP_FRAME_BYTES,
+            _ => return None,
+        };
         let input = op.buffers.input.map(|input| input.bytes);
         let output = op.buffers.output.as_ref().map(|output| output.bytes);
         let dtype = op.buffers.dtype();
         let sign = |collective, bytes| Signature::new(collective).data(dtype, bytes);
         match (op.kind, input, output) {
             (Kind::Barrier, ..) => Some(Signature::new(Collective::Barrier)),
-            (&Kind::AllReduce(reduction), None, Some(bytes)) if bytes <= sizes.short => {
+            (&Kind::AllReduce(reduction), None, Some(bytes)) if bytes <= sizes.short.min(largest) => {
                 Reducer::new(dtype, reduction.op, ranks)?;
                 Some(self.checker.sign_reduction(Collective::AllReduce, dtype, bytes, reduction))
             }
             (&Kind::Broadcast { root }, Some(bytes), None)
             | (&Kind::Broadcast { root }, None, Some(bytes))
-                if bytes <= sizes.chunk
+                if bytes <= largest
                     && root < ranks
                     && input.is_some() == (root == self.topology.me.0) =>
             {
                 Some(sign(Collective::Broadcast, bytes).root(root))
             }
             (Kind::AllGather, Some(each), Some(all))
-                if each <= sizes.chunk && all == each * ranks =>
+                if each <= largest && all == each * ranks =>
             {
                 Some(sign(Collective::AllGather, each))
             }
             (&Kind::ReduceScatter(reduction), Some(all), Some(each))
-                if each <= sizes.chunk && all == each * ranks =>
+                if each <= largest && all == each * ranks =>
             {
                 Reducer::new(dtype, reduction.op, ranks)?;
                 Some(self.checker.sign_reduction(Collective::ReduceScatter, dtype, all, reduction))
             }
             (Kind::AllToAll, Some(all), Some(same))
                 if all == same
-                    && all <= sizes.chunk * ranks
+                    && all <= largest * ranks
                     && all.is_multiple_of(ranks * dtype.size()) =>
             {
                 Some(sign(Collective::AllToAll, all))
@@ -102,7 +112,7 @@ impl Communicator {
     }
 
     #[inline(always)]
-    fn exchange(&self, op: &mut Op, round: &mut NodeRound) -> Option<()> {
+    fn exchange(&self, op: &mut Op, round: &mut impl DirectRound) -> Option<()> {
         let topology = &self.topology;
         let me = topology.me;
         let ranks = topology.world_size();
@@ -118,14 +128,13 @@ impl Communicator {
             Kind::Broadcast { root } => {
                 round.multicast(input)?;
                 let bytes = output.len();
-                return round.read_each(
-                    |from| if from.0 == root { bytes } else { 0 },
-                    |frames| {
-                        if root != me.0 {
-                            copy(output, frames.of(Rank(root)));
-                        }
-                    },
-                );
+                let len = |from: Rank| if from.0 == root { bytes } else { 0 };
+                round.await_frames(len)?;
+                if root != me.0 {
+                    copy(output, round.frame(Rank(root)));
+                }
+                round.take_frames(len);
+                return Some(());
             }
             Kind::ReduceScatter(reduction) => {
                 let each = output.len();
@@ -146,15 +155,15 @@ impl Communicator {
                 (input.len(), None)
             }
         };
-        let reducer = reduction.and_then(|reduction| Reducer::new(dtype, reduction.op, ranks));
-        round.read_each(
-            |_| each,
-            |frames| match reducer {
-                Some(reducer) => reducer.fold(output, me.0, ranks, |rank| frames.of(Rank(rank))),
-                None => {
-                    others.for_each(|from| copy(&mut output[share(from, each)], frames.of(from)))
-                }
-            },
-        )
+        round.await_frames(|_| each)?;
+        if let Some(reducer) = reduction.and_then(|how| Reducer::new(dtype, how.op, ranks)) {
+            reducer.fold(output, me.0, ranks, |rank| round.frame(Rank(rank)));
+        } else {
+            for from in others {
+                copy(&mut output[share(from, each)], round.frame(from));
+            }
+        }
+        round.take_frames(|_| each);
+        Some(())
     }
 }

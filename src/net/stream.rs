@@ -25,6 +25,7 @@ pub(crate) enum LinkError {
 
 pub(crate) struct DataStream(pub Descriptor);
 
+#[inline]
 fn moved(result: Result<usize, Errno>) -> Result<usize, LinkError> {
     match result {
         Err(Errno::AGAIN | Errno::INTR) => Ok(0),
@@ -38,18 +39,26 @@ fn moved(result: Result<usize, Errno>) -> Result<usize, LinkError> {
 
 impl DataStream {
     /// Returns how many bytes the socket had room for. There must be some to write.
-    pub(crate) fn write(&self, parts: &[IoSlice]) -> Result<usize, LinkError> {
+    #[inline]
+    pub(crate) fn write(&self, bytes: &[u8]) -> Result<usize, LinkError> {
+        moved(rustix::net::send(&self.0, bytes, SendFlags::NOSIGNAL))
+    }
+
+    /// The same for several parts, at a slightly higher cost.
+    #[inline]
+    pub(crate) fn write_vectored(&self, parts: &[IoSlice]) -> Result<usize, LinkError> {
         moved(rustix::net::sendmsg(&self.0, parts, &mut Default::default(), SendFlags::NOSIGNAL))
     }
 
-    /// Fills `first` and then `second` with what has come, and returns how much that was.
-    pub(crate) fn read(&self, first: &mut [u8], second: &mut [u8]) -> Result<usize, LinkError> {
-        if first.is_empty() {
-            return moved(
-                rustix::net::recv(&self.0, second, RecvFlags::empty()).map(|read| read.0),
-            );
-        }
-        let parts = &mut [IoSliceMut::new(first), IoSliceMut::new(second)];
+    /// Returns how many bytes have come. There must be room for some.
+    #[inline]
+    pub(crate) fn read(&self, room: &mut [u8]) -> Result<usize, LinkError> {
+        moved(rustix::net::recv(&self.0, room, RecvFlags::empty()).map(|read| read.0))
+    }
+
+    /// The same for several parts, which are filled in order.
+    #[inline]
+    pub(crate) fn read_vectored(&self, parts: &mut [IoSliceMut]) -> Result<usize, LinkError> {
         let read =
             rustix::net::recvmsg(&self.0, parts, &mut Default::default(), RecvFlags::empty());
         moved(read.map(|message| message.bytes))

@@ -23,7 +23,7 @@ impl ChannelId {
 }
 
 /// Any bits are a header, since peers supply them.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Header {
     pub context: u64,

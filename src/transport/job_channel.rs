@@ -5,6 +5,7 @@ use super::{
     group::Neighbour,
     link::Link,
     shm::{NodeLinks, Vote},
+    tcp::TcpLink,
 };
 use crate::{
     net::LinkError,
@@ -40,7 +41,7 @@ pub(crate) struct JobChannel<'a> {
     pub stalls: RefCell<SmallVec<[Stall; 4]>>,
     /// The ranks to which it has frames in a link's backlog.
     unflushed: RefCell<SmallVec<[Rank; 8]>>,
-    /// How many of its first sends and multicasts a [`NodeRound`](super::NodeRound) has done.
+    /// How many of its first sends and multicasts a [`DirectRound`](super::DirectRound) has done.
     pub sends_done: Cell<usize>,
     round_start: Cell<Option<Instant>>,
     has_announced_vote: Cell<bool>,
@@ -132,7 +133,7 @@ impl<'a> JobChannel<'a> {
     fn attempt(
         &self,
         peer: Rank,
-        work: impl FnOnce(&mut Multiplexer) -> Result<bool, Failure>,
+        work: impl FnOnce(&mut Multiplexer<TcpLink>) -> Result<bool, Failure>,
     ) -> Attempt {
         let is_done = match self.group.links.tcp(self.group.members[peer.0], Dial::IfLater) {
             Ok(Some(link)) => work(&mut *lock(link)),
@@ -229,6 +230,9 @@ impl Channel for JobChannel<'_> {
     #[inline]
     fn send(&self, to: Rank, frame: &[u8]) -> Attempt {
         if self.skips_send() {
+            if self.place(to).is_none() {
+                self.unflushed.borrow_mut().push(to);
+            }
             return Poll::Ready(Ok(()));
         }
         if let Some(place) = self.place(to) {
@@ -276,7 +280,7 @@ impl Channel for JobChannel<'_> {
             ready!(self.attempt(from, |link| {
                 // On a slow link, the first bytes of a frame are progress too.
                 let taken = link.taken();
-                let is_done = self.read(link, frame)?;
+                let is_done = link.anticipate(&self.header(frame), frame, self.pace)? && self.read(link, frame)?;
                 self.moved.set(self.moved.get() || link.taken() > taken);
                 Ok(is_done)
             }))?;

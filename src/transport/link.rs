@@ -19,6 +19,13 @@ pub(crate) trait Link: Send {
     /// The header of the next frame, once that has come. Its length is at most `max_payload`.
     fn peek(&mut self) -> Result<Option<Header>, LinkError>;
 
+    /// May come before `peek`, from a reader that expects the next frame to have this header. It
+    /// lets the link put the payload straight into `room`, which is left unspecified if another
+    /// frame comes. Returns how much of the payload is there, or `None` if nothing has come.
+    fn anticipate(&mut self, _: &Header, _room: &mut [u8]) -> Result<Option<usize>, LinkError> {
+        Ok(Some(0))
+    }
+
     /// Copies that frame's payload from `offset` on into `rest`, as far as it has come, and returns
     /// how many bytes that was. Each call must go on from where the last one ended.
     fn read(&mut self, offset: usize, rest: &mut [u8]) -> Result<usize, LinkError>;

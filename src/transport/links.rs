@@ -205,6 +205,7 @@ impl Links {
         Some(SharedLinks { links: self, node: memory.lock() })
     }
 
+    #[inline]
     pub(super) fn tcp(
         &self,
         peer: ProcessId,

@@ -15,6 +15,8 @@ mod multiplexer;
 mod multiplexer_tests;
 mod node_round;
 mod pace;
+mod pair_round;
+mod round;
 mod shm;
 #[cfg(test)]
 pub(crate) mod simulated;
@@ -30,5 +32,7 @@ pub(crate) use links::{Dial, Links, SharedLink};
 pub(crate) use multiplexer::Multiplexer;
 pub(crate) use node_round::NodeRound;
 pub(crate) use pace::Pace;
+pub(crate) use pair_round::PairRound;
+pub(crate) use round::DirectRound;
 pub(crate) use shm::can_share_memory;
 pub(crate) use waiter::{LONGEST_SLEEP, Waiter};

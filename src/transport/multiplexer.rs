@@ -124,6 +124,31 @@ impl<L: Link + ?Sized> Multiplexer<L> {
         pace.note_activity();
     }
 
+    /// As [`Link::anticipate`]. Returns false if there is surely nothing for `peek` to show.
+    #[inline]
+    pub(super) fn anticipate(
+        &mut self,
+        header: &Header,
+        room: &mut [u8],
+        pace: &Pace,
+    ) -> Result<bool, LinkError> {
+        if !self.is_clear() {
+            return Ok(true);
+        }
+        let Some(placed) = self.link.anticipate(header, room)? else { return Ok(false) };
+        if placed > 0 {
+            self.taken = placed;
+            pace.note_activity();
+        }
+        Ok(true)
+    }
+
+    /// Whether the link holds all that there is to read, and no notice has to go.
+    #[inline(always)]
+    fn is_clear(&self) -> bool {
+        self.stashes.is_empty() && self.stashing.is_none() && !self.has_unflushed_notice
+    }
+
     /// The header of the channel's next frame, once that has come.
     #[inline(always)]
     pub(crate) fn peek(
@@ -131,7 +156,7 @@ impl<L: Link + ?Sized> Multiplexer<L> {
         channel: ChannelId,
         pace: &Pace,
     ) -> Result<Option<Header>, LinkError> {
-        if self.stashes.is_empty() && self.stashing.is_none() && !self.has_unflushed_notice {
+        if self.is_clear() {
             match self.link.peek()? {
                 Some(header) if is_notice(&header) || header.channel() != channel => {}
                 next => return Ok(next),

@@ -1,9 +1,6 @@
-//! One frame to every other rank of a one-node context, and one from each, with the least overhead.
-//!
-//! It never waits for long and never fails. If anything is amiss it gives up, and a
-//! [`JobChannel`](super::JobChannel) carries on with the same frames.
+//! A [`DirectRound`] among the ranks of one node.
 
-use super::{ChannelId, Group, Header, Pace, group::Neighbour, shm::NodeLinks};
+use super::{ChannelId, DirectRound, Group, Header, Pace, group::Neighbour, shm::NodeLinks};
 use crate::{op::Signature, topology::Rank};
 use std::sync::MutexGuard;
 
@@ -13,8 +10,7 @@ pub(crate) struct NodeRound<'a> {
     node: MutexGuard<'a, NodeLinks>,
     pace: &'a Pace,
     signature: Signature,
-    /// How many sends and multicasts have gone.
-    pub sent: usize,
+    sent: usize,
 }
 
 impl<'a> NodeRound<'a> {
@@ -34,7 +30,16 @@ impl<'a> NodeRound<'a> {
     }
 
     #[inline(always)]
-    pub(crate) fn send(&mut self, to: Rank, frame: &[u8]) -> Option<()> {
+    fn note_sent(&self, to: &Neighbour, frame: &[u8]) {
+        self.pace.touch(to.place);
+        self.group.meters[to.rank.0].sent.add(frame.len());
+    }
+
+}
+
+impl DirectRound for NodeRound<'_> {
+    #[inline(always)]
+    fn send(&mut self, to: Rank, frame: &[u8]) -> Option<()> {
         let header = Header::collective(self.group.id, self.signature, frame.len());
         let neighbour = self.neighbour(to);
         self.node.links[neighbour.place]
@@ -47,7 +52,7 @@ impl<'a> NodeRound<'a> {
     }
 
     #[inline(always)]
-    pub(crate) fn multicast(&mut self, frame: &[u8]) -> Option<()> {
+    fn multicast(&mut self, frame: &[u8]) -> Option<()> {
         let neighbours = &*self.group.neighbours;
         if let [only] = neighbours {
             return self.send(only.rank, frame);
@@ -60,20 +65,12 @@ impl<'a> NodeRound<'a> {
         Some(())
     }
 
-    #[inline(always)]
-    fn note_sent(&self, to: &Neighbour, frame: &[u8]) {
-        self.pace.touch(to.place);
-        self.group.meters[to.rank.0].sent.add(frame.len());
+    fn sent(&self) -> usize {
+        self.sent
     }
 
-    /// Spins until every rank's frame has come, with the length that `len` gives for it. It then
-    /// lends `read` all of them, and takes them.
     #[inline(always)]
-    pub(crate) fn read_each(
-        &mut self,
-        len: impl Fn(Rank) -> usize,
-        read: impl FnOnce(&Frames),
-    ) -> Option<()> {
+    fn await_frames(&mut self, len: impl Fn(Rank) -> usize) -> Option<()> {
         let id = self.id();
         let mut polls = self.group.links.direct_polls();
         for Neighbour { rank, place, .. } in &self.group.neighbours {
@@ -87,21 +84,21 @@ impl<'a> NodeRound<'a> {
             (header.signature() == self.signature && header.payload_len() == len(*rank))
                 .then_some(())?;
         }
-        read(&Frames(self));
+        Some(())
+    }
+
+    #[inline(always)]
+    fn frame(&self, from: Rank) -> &[u8] {
+        self.node.payload(self.neighbour(from).place, self.id())
+    }
+
+    #[inline(always)]
+    fn take_frames(&mut self, len: impl Fn(Rank) -> usize) {
+        let id = self.id();
         for Neighbour { rank, place, .. } in &self.group.neighbours {
             self.node.links[*place].pop(id, self.pace);
             self.group.meters[rank.0].received.add(len(*rank));
         }
-        Some(())
     }
 }
 
-/// A frame from each of the other ranks.
-pub(crate) struct Frames<'a, 'b>(&'b NodeRound<'a>);
-
-impl Frames<'_, '_> {
-    #[inline(always)]
-    pub(crate) fn of(&self, rank: Rank) -> &[u8] {
-        self.0.node.payload(self.0.neighbour(rank).place, self.0.id())
-    }
-}

@@ -9,7 +9,7 @@ use crate::{
     topology::CHUNK_BYTES,
 };
 use bytemuck::{bytes_of, pod_read_unaligned};
-use std::{io::IoSlice, ops::Range};
+use std::{io::{IoSlice, IoSliceMut}, ops::Range};
 
 const HEADER: usize = size_of::<Header>();
 /// Frames that together take no more than this share a system call.
@@ -36,18 +36,32 @@ impl TcpLink {
             stream,
             backlog: Vec::with_capacity(COALESCED_BYTES + HEADER + CHUNK_BYTES),
             written: 0,
-            inbox: vec![0; READ_AHEAD_BYTES].into(),
+            inbox: vec![0; HEADER + CHUNK_BYTES].into(),
             unread: 0..0,
             head: None,
             is_streaming: false,
         }
     }
 
+    /// The payload of the frame that `peek` has shown, if all of it has come, is aligned for any
+    /// element, and has not been read from.
+    #[inline]
+    pub fn payload(&self) -> Option<&[u8]> {
+        let payload = self.inbox[self.unread.clone()].get(..self.head?.payload_len())?;
+        payload.as_ptr().cast::<u64>().is_aligned().then_some(payload)
+    }
+
+    /// Counts that payload as read.
+    #[inline]
+    pub fn skip_payload(&mut self) {
+        self.unread.start += self.head.map_or(0, |header| header.payload_len());
+    }
+
     /// Writes the backlog and then `frame`. Returns how much of `frame` went, if all the backlog did.
     fn write(&mut self, frame: [&[u8]; 2]) -> Result<Option<usize>, LinkError> {
         let backlog = &self.backlog[self.written..];
         let waiting = backlog.len();
-        let written = self.stream.write(&[backlog, frame[0], frame[1]].map(IoSlice::new))?;
+        let written = self.stream.write_vectored(&[backlog, frame[0], frame[1]].map(IoSlice::new))?;
         if written < waiting {
             self.written += written;
             return Ok(None);
@@ -55,6 +69,12 @@ impl TcpLink {
         self.backlog.clear();
         self.written = 0;
         Ok(Some(written - waiting))
+    }
+
+    #[inline]
+    fn begin(&mut self, header: Header) {
+        self.is_streaming = header.payload_len() > READ_AHEAD_BYTES;
+        self.head = Some(header);
     }
 
     fn read_ahead(&self) -> usize {
@@ -67,20 +87,49 @@ impl Link for TcpLink {
         CHUNK_BYTES
     }
 
+    #[inline]
     fn send(&mut self, header: &Header, payload: &[u8], more: bool) -> Result<bool, LinkError> {
         let header = bytes_of(header);
-        let is_held_back = more && self.backlog.len() + HEADER + payload.len() <= COALESCED_BYTES;
-        let written = if is_held_back { Some(0) } else { self.write([header, payload])? };
-        let Some(written) = written else { return Ok(false) };
+        if self.backlog.len() + HEADER + payload.len() <= COALESCED_BYTES {
+            self.backlog.extend_from_slice(header);
+            self.backlog.extend_from_slice(payload);
+            return Ok(more || self.flush().map(|_| true)?);
+        }
+        let Some(written) = self.write([header, payload])? else { return Ok(false) };
         self.backlog.extend_from_slice(&header[written.min(HEADER)..]);
         self.backlog.extend_from_slice(&payload[written.saturating_sub(HEADER)..]);
         Ok(true)
     }
 
+    #[inline]
     fn flush(&mut self) -> Result<bool, LinkError> {
-        Ok(self.backlog.is_empty() || self.write([&[], &[]])?.is_some())
+        if !self.backlog.is_empty() {
+            self.written += self.stream.write(&self.backlog[self.written..])?;
+        }
+        if self.written == self.backlog.len() {
+            self.backlog.clear();
+            self.written = 0;
+        }
+        Ok(self.backlog.is_empty())
     }
 
+    fn anticipate(&mut self, header: &Header, room: &mut [u8]) -> Result<Option<usize>, LinkError> {
+        if self.head.is_some() || !self.unread.is_empty() || room.len() <= COALESCED_BYTES {
+            return Ok(Some(0));
+        }
+        let parts = &mut [IoSliceMut::new(&mut self.inbox[..HEADER]), IoSliceMut::new(room)];
+        let read = self.stream.read_vectored(parts)?;
+        let placed = read.saturating_sub(HEADER);
+        if read >= HEADER && self.inbox[..HEADER] == *bytes_of(header) {
+            self.begin(*header);
+            return Ok(Some(placed));
+        }
+        self.inbox[HEADER..][..placed].copy_from_slice(&room[..placed]);
+        self.unread = 0..read;
+        Ok((read > 0).then_some(0))
+    }
+
+    #[inline]
     fn peek(&mut self) -> Result<Option<Header>, LinkError> {
         if self.head.is_some() {
             return Ok(self.head);
@@ -90,7 +139,7 @@ impl Link for TcpLink {
             let end = self.read_ahead();
             self.inbox.copy_within(self.unread.clone(), 0);
             self.unread = 0..kept;
-            self.unread.end += self.stream.read(&mut [], &mut self.inbox[kept..end])?;
+            self.unread.end += self.stream.read(&mut self.inbox[kept..end])?;
         }
         let Some(bytes) = self.inbox[self.unread.clone()].get(..HEADER) else { return Ok(None) };
         let header: Header = pod_read_unaligned(bytes);
@@ -98,11 +147,11 @@ impl Link for TcpLink {
             return Err(LinkError::Closed);
         }
         self.unread.start += HEADER;
-        self.is_streaming = header.payload_len() > READ_AHEAD_BYTES;
-        self.head = Some(header);
+        self.begin(header);
         Ok(self.head)
     }
 
+    #[inline]
     fn read(&mut self, _: usize, rest: &mut [u8]) -> Result<usize, LinkError> {
         let buffered = self.unread.len().min(rest.len());
         let (first, second) = rest.split_at_mut(buffered);
@@ -111,11 +160,14 @@ impl Link for TcpLink {
         if second.is_empty() {
             return Ok(buffered);
         }
-        let read = self.stream.read(second, &mut self.inbox[..COALESCED_BYTES])?;
-        self.unread = 0..read.saturating_sub(second.len());
-        Ok(buffered + read.min(second.len()))
+        let parts = [second, &mut self.inbox[..COALESCED_BYTES]];
+let read = self.stream.read_vectored(&mut parts.map(IoSliceMut::new))?;
+        let missing = rest.len() - buffered;
+        self.unread = 0..read.saturating_sub(missing);
+        Ok(buffered + read.min(missing))
     }
 
+    #[inline]
     fn pop(&mut self) {
         self.head = None;
     }
