@@ -96,12 +96,13 @@ impl Call {
         Ok(has_ended)
     }
 
-    /// Waits for a message, which is timed only from here on.
-    fn wait_for_message(&self, py: Python) -> PyResult<()> {
+    /// Waits for a message, which is timed only from here on. Returns whether it has succeeded.
+    fn wait_for_message(&self, py: Python) -> PyResult<bool> {
         if self.request.outcome().is_none() {
             self.request.time_out_after(self.group.open()?.timeout());
         }
-        self.ends_within(py, None).map(drop)
+        self.ends_within(py, None)?;
+        Ok(matches!(self.request.outcome(), Some(Ok(_))))
     }
 
     /// Raises the error of a call that has failed. Returns the sender of a receive that has ended.

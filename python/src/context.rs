@@ -5,9 +5,10 @@ use crate::{
     group::{Group, exception},
     interrupt::{self, TICK},
     join::join,
-    memory::{Memory, RawStream},
+    memory::RawStream,
     queue::Queue,
-    request::{Request, element_type},
+    request::Request,
+    step::Step,
 };
 use pyo3::prelude::*;
 use std::{
@@ -15,8 +16,8 @@ use std::{
     time::{Duration, Instant},
 };
 use tierce::{
-    HeterParallelContext, Options, Stream,
-    binding::{self, Class, CompletionQueue, RawOp},
+    HeterParallelContext, Options,
+    binding::{self, Class, CompletionQueue},
 };
 
 /// How long closing waits for sends that no receive has matched.
@@ -32,29 +33,6 @@ impl Context {
         postscript: String,
     ) -> Self {
         Self(Arc::new(Group { context: Mutex::new(Some(Arc::new(context))), queue, postscript }))
-    }
-}
-
-/// A call as `_plan.py` lays it out: what it does, the type of its elements, its input and its output.
-#[derive(FromPyObject)]
-struct Step<'py>(
-    PyRef<'py, Request>,
-    Bound<'py, pyo3::types::PyString>,
-    Option<Memory>,
-    Option<Memory>,
-);
-
-impl Step<'_> {
-    fn op(&self, timeout: Option<Duration>, stream: Option<&Stream>) -> PyResult<RawOp> {
-        let Self(request, dtype, input, output) = self;
-        let dtype = element_type(&dtype.to_cow()?)?;
-        Ok(RawOp {
-            kind: request.0.clone(),
-            input: input.as_ref().map(|input| input.buffer(dtype, stream)),
-            output: output.as_ref().map(|output| output.buffer(dtype, stream)),
-            // PyTorch times a message only while it is waited for, and programs leave one open for hours.
-            timeout: if request.0.is_message() { Some(Duration::MAX) } else { timeout },
-        })
     }
 }
 
@@ -100,7 +78,7 @@ impl Context {
     /// Makes a call on host memory, on this thread.
     #[pyo3(signature = (step, timeout=None))]
     fn run(&self, py: Python, step: Step, timeout: Option<Duration>) -> PyResult<()> {
-        let op = step.op(timeout, None)?;
+        let op = step.op(timeout, None);
         self.0.detached(py, |context| op.run(context)).map(drop)
     }
 
@@ -116,9 +94,33 @@ impl Context {
         let context = self.0.open()?;
         let stream = stream.map(RawStream::open).transpose();
         let stream = stream.map_err(|error| self.0.exception(py, &error))?;
-        let request = step.op(timeout, stream.as_ref())?.start(&context);
-        let owners = [step.2, step.3].into_iter().flatten().map(Memory::into_owner).collect();
-        Ok(Call::new(request, self.0.clone(), owners))
+        let request = step.op(timeout, stream.as_ref()).start(&context);
+        Ok(Call::new(request, self.0.clone(), step.into_owners()))
+    }
+
+    /// As `run`, if the tensors are plain ones on the host. Returns whether they are.
+    fn run_plain(
+        &self,
+        request: PyRef<Request>,
+        input: Option<&Bound<PyAny>>,
+        output: Option<&Bound<PyAny>>,
+    ) -> PyResult<bool> {
+        let py = request.py();
+        let Some(step) = Step::plain(request, input, output)? else { return Ok(false) };
+        self.run(py, step, None).map(|()| true)
+    }
+
+    /// The same for `start`.
+    fn start_plain(
+        &self,
+        request: PyRef<Request>,
+        input: Option<&Bound<PyAny>>,
+        output: Option<&Bound<PyAny>>,
+    ) -> PyResult<Option<Call>> {
+        let py = request.py();
+        Step::plain(request, input, output)?
+            .map(|step| self.start(py, step, None, None))
+            .transpose()
     }
 
     /// Makes `stream` wait, on the device, for every collective started so far.

@@ -3,7 +3,10 @@
 use crate::{DistBackendError, interrupt};
 use pyo3::prelude::*;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use tierce::{Error, HeterParallelContext, Result, binding::{self, Class, CompletionQueue}};
+use tierce::{
+    Error, HeterParallelContext, Result,
+    binding::{self, Class, CompletionQueue},
+};
 
 pub struct Group {
     /// `None` once it is closed.

@@ -1,4 +1,4 @@
-//! `tierce._native`: a context for Python. It sees tensors as addresses, and links to no PyTorch.
+//! `tierce._native`: a context for Python. It reads tensors through Python, and links to no PyTorch.
 
 mod call;
 mod context;
@@ -8,6 +8,8 @@ mod join;
 mod memory;
 mod queue;
 mod request;
+mod step;
+mod tensor;
 
 pyo3::import_exception!(torch.distributed, DistBackendError);
 

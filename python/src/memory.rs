@@ -12,12 +12,12 @@ use tierce::{
     binding::{DType, RawBuffer},
 };
 
-/// An address, a number of elements, and what keeps them alive. `_plan.py` has checked that they
-/// are valid and aligned, and that a call's input and output do not overlap.
+/// An address, a number of elements, and what keeps them alive. `_plan.py` or `tensor.rs` has checked
+/// that they are valid and aligned, and that a call's input and output do not overlap.
 ///
 /// Its buffer owns nothing, so whoever makes a call keeps the owner until the call has ended.
 #[derive(FromPyObject)]
-pub struct Memory(usize, usize, Py<PyAny>);
+pub struct Memory(pub usize, pub usize, pub Py<PyAny>);
 
 impl Memory {
     pub fn buffer(&self, dtype: DType, stream: Option<&Stream>) -> RawBuffer {

@@ -99,20 +99,22 @@ fn reduction(name: &str) -> PyResult<Reduction> {
     Ok(op.into())
 }
 
+pub const TYPES: [(&str, DType); 12] = [
+    ("float32", DType::F32),
+    ("float64", DType::F64),
+    ("float16", DType::F16),
+    ("bfloat16", DType::Bf16),
+    ("int8", DType::I8),
+    ("int16", DType::I16),
+    ("int32", DType::I32),
+    ("int64", DType::I64),
+    ("uint8", DType::U8),
+    ("uint32", DType::U32),
+    ("uint64", DType::U64),
+    ("bool", DType::Bool),
+];
+
 pub fn element_type(name: &str) -> PyResult<DType> {
-    Ok(match name {
-        "float32" => DType::F32,
-        "float64" => DType::F64,
-        "float16" => DType::F16,
-        "bfloat16" => DType::Bf16,
-        "int8" => DType::I8,
-        "int16" => DType::I16,
-        "int32" => DType::I32,
-        "int64" => DType::I64,
-        "uint8" => DType::U8,
-        "uint32" => DType::U32,
-        "uint64" => DType::U64,
-        "bool" => DType::Bool,
-        _ => return Err(unknown("type", name)),
-    })
+    let known = TYPES.iter().find(|known| known.0 == name);
+    known.map(|known| known.1).ok_or_else(|| unknown("type", name))
 }

@@ -57,7 +57,8 @@ macro_rules! elements {
             /// Indexed by discriminant.
             pub(crate) const ALL: [Self; 12] = [$(Self::$variant),*];
 
-            pub(crate) fn size(self) -> usize {
+            /// The bytes in one element.
+            pub fn size(self) -> usize {
                 match self {
                     $(Self::$variant => size_of::<$type>()),*
                 }

@@ -7,14 +7,15 @@
 use super::communicator::Communicator;
 use crate::{
     algorithms::{Algorithm, select},
-    element::{Reduce, Reducer, copy},
+    element::{Reduce, Reducer, Wire, copy},
     op::{Bounds, Collective, Kind, Op, Signature},
     topology::Rank,
     transport::{DirectRound, NodeRound, Pace, PairRound, Waiter},
 };
 
-/// A larger frame is better read straight to its place. Wire formats begin above this size too.
+/// A larger frame is better read straight to its place.
 const MAX_TCP_FRAME_BYTES: usize = 4 << 10;
+const _: () = assert!(2 * MAX_TCP_FRAME_BYTES < Wire::MIN_BYTES, "this path encodes nothing");
 
 /// How far the direct path has come with a call.
 pub(super) enum Reached {
@@ -70,7 +71,9 @@ impl Communicator {
         let sign = |collective, bytes| Signature::new(collective).data(dtype, bytes);
         match (op.kind, input, output) {
             (Kind::Barrier, ..) => Some(Signature::new(Collective::Barrier)),
-            (&Kind::AllReduce(reduction), None, Some(bytes)) if bytes <= sizes.short.min(largest) => {
+            (&Kind::AllReduce(reduction), None, Some(bytes))
+                if bytes <= sizes.short.min(largest) =>
+            {
                 Reducer::new(dtype, reduction.op, ranks)?;
                 Some(self.checker.sign_reduction(Collective::AllReduce, dtype, bytes, reduction))
             }
@@ -82,9 +85,7 @@ impl Communicator {
             {
                 Some(sign(Collective::Broadcast, bytes).root(root))
             }
-            (Kind::AllGather, Some(each), Some(all))
-                if each <= largest && all == each * ranks =>
-            {
+            (Kind::AllGather, Some(each), Some(all)) if each <= largest && all == each * ranks => {
                 Some(sign(Collective::AllGather, each))
             }
             (&Kind::ReduceScatter(reduction), Some(all), Some(each))

@@ -136,7 +136,7 @@ impl<'a> JobChannel<'a> {
         work: impl FnOnce(&mut Multiplexer<TcpLink>) -> Result<bool, Failure>,
     ) -> Attempt {
         let is_done = match self.group.links.tcp(self.group.members[peer.0], Dial::IfLater) {
-            Ok(Some(link)) => work(&mut *lock(link)),
+            Ok(Some(link)) => work(&mut lock(link)),
             Ok(None) => Ok(false),
             Err(error) => Err(error.into()),
         };
@@ -280,7 +280,8 @@ impl Channel for JobChannel<'_> {
             ready!(self.attempt(from, |link| {
                 // On a slow link, the first bytes of a frame are progress too.
                 let taken = link.taken();
-                let is_done = link.anticipate(&self.header(frame), frame, self.pace)? && self.read(link, frame)?;
+                let is_done = link.anticipate(&self.header(frame), frame, self.pace)?
+                    && self.read(link, frame)?;
                 self.moved.set(self.moved.get() || link.taken() > taken);
                 Ok(is_done)
             }))?;

@@ -47,11 +47,13 @@ impl Flow {
         bytes
     }
 
+    fn header(&self, frame: &[u8]) -> Header {
+        Header::collective(CONTEXT, Signature::zeroed().numbered(self.call), frame.len())
+    }
+
     fn send(&mut self, link: &mut Multiplexer<TcpLink>, more: bool) {
         let frame = self.frame(self.sent);
-        let header =
-            Header::collective(CONTEXT, Signature::zeroed().numbered(self.call), frame.len());
-        if link.send(&header, &frame, more, &Pace::default()).unwrap() {
+        if link.send(&self.header(&frame), &frame, more, &Pace::default()).unwrap() {
             self.sent += 1;
             self.sent_bytes += frame.len();
         }
@@ -59,10 +61,19 @@ impl Flow {
 
     fn receive(&mut self, link: &mut Multiplexer<TcpLink>) {
         let channel = ChannelId { context: CONTEXT, call: self.call };
-        let Some(header) = link.peek(channel, &Pace::default()).unwrap() else { return };
-        self.buffer.resize(header.payload_len(), 0);
+        let frame = self.frame(self.received);
+        let header = self.header(&frame);
+        self.buffer.resize(frame.len(), 0);
+        // Some readers know what will come, as a collective's do, and some do not.
+        if self.call % 2 == 1
+            && !link.anticipate(&header, &mut self.buffer, &Pace::default()).unwrap()
+        {
+            return;
+        }
+        let Some(next) = link.peek(channel, &Pace::default()).unwrap() else { return };
+        assert_eq!(next, header);
         if link.read(channel, &mut self.buffer, &Pace::default()).unwrap() {
-            assert!(self.buffer == self.frame(self.received));
+            assert!(self.buffer == frame);
             self.received += 1;
         }
     }

@@ -34,7 +34,6 @@ impl<'a> NodeRound<'a> {
         self.pace.touch(to.place);
         self.group.meters[to.rank.0].sent.add(frame.len());
     }
-
 }
 
 impl DirectRound for NodeRound<'_> {
@@ -101,4 +100,3 @@ impl DirectRound for NodeRound<'_> {
         }
     }
 }
-

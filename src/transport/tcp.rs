@@ -9,7 +9,10 @@ use crate::{
     topology::CHUNK_BYTES,
 };
 use bytemuck::{bytes_of, pod_read_unaligned};
-use std::{io::{IoSlice, IoSliceMut}, ops::Range};
+use std::{
+    io::{IoSlice, IoSliceMut},
+    ops::Range,
+};
 
 const HEADER: usize = size_of::<Header>();
 /// Frames that together take no more than this share a system call.
@@ -61,7 +64,8 @@ impl TcpLink {
     fn write(&mut self, frame: [&[u8]; 2]) -> Result<Option<usize>, LinkError> {
         let backlog = &self.backlog[self.written..];
         let waiting = backlog.len();
-        let written = self.stream.write_vectored(&[backlog, frame[0], frame[1]].map(IoSlice::new))?;
+        let written =
+            self.stream.write_vectored(&[backlog, frame[0], frame[1]].map(IoSlice::new))?;
         if written < waiting {
             self.written += written;
             return Ok(None);
@@ -161,7 +165,7 @@ impl Link for TcpLink {
             return Ok(buffered);
         }
         let parts = [second, &mut self.inbox[..COALESCED_BYTES]];
-let read = self.stream.read_vectored(&mut parts.map(IoSliceMut::new))?;
+        let read = self.stream.read_vectored(&mut parts.map(IoSliceMut::new))?;
         let missing = rest.len() - buffered;
         self.unread = 0..read.saturating_sub(missing);
         Ok(buffered + read.min(missing))

@@ -142,7 +142,9 @@ fn blocking_and_started_forms_of_a_small_call_meet() {
     let job = Job::of(|ctx| {
         let me = ctx.rank();
         let ranks = ctx.world_size();
-        for (turn, each) in [0, 1, 20, 21, 2048, 16_384, 16_385].into_iter().enumerate() {
+        for (turn, each) in
+            [0, 1, 20, 21, 512, 1024, 1025, 2048, 16_384, 16_385].into_iter().enumerate()
+        {
             let own = input::<i32>(me, each * ranks);
             let mut share = vec![0; each];
             let mut sums = own.clone();
@@ -160,8 +162,29 @@ fn blocking_and_started_forms_of_a_small_call_meet() {
         }
         Ok(())
     });
-    job.on(&[2]).succeeds();
-    job.on(&[3]).succeeds();
+    for nodes in [&[2][..], &[3], &[1, 1]] {
+        job.on(nodes).succeeds();
+    }
+}
+
+#[test]
+fn small_calls_between_two_nodes_pass_messages_of_odd_lengths() {
+    let job = Job::of(|ctx| {
+        let peer = ctx.rank() ^ 1;
+        for len in 0..200 {
+            let send = ctx.start_send(input::<u8>(ctx.rank(), len), peer);
+            let mut bytes = input::<u8>(ctx.rank(), len);
+            ctx.broadcast(&mut bytes, len % 2)?;
+            let mut sums = input::<i64>(ctx.rank(), len);
+            ctx.all_reduce(&mut sums, Sum)?;
+            assert!(bytes == input::<u8>(len % 2, len) && Some(sums) == reduced(Sum, 2, len));
+            ctx.recv(&mut bytes, peer)?;
+            assert_eq!(bytes, input::<u8>(peer, len));
+            send.wait()?;
+        }
+        Ok(())
+    });
+    job.on(&[1, 1]).succeeds();
 }
 
 #[test]

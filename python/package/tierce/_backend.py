@@ -12,6 +12,7 @@ from . import _compat as compat
 from . import _plain as plain
 from . import _sparse as sparse
 from ._group import Group
+from ._native import Request
 from ._options import NO_TIMEOUT, Options
 from ._plan import Plan, Refusal
 from ._work import Work
@@ -75,10 +76,11 @@ class Backend(compat.BackendBase):
             raise
 
     def allreduce(self, tensors: Tensors, opts: Any) -> Work | None:
-        if self._run_plain(opts, plain.all_reduce, tensors, opts.reduceOp):
-            return None
-        if len(tensors) == 1 and tensors[0].is_sparse:
-            return self.allreduce_sparse(tensors, opts)
+        if len(tensors) == 1:
+            if self._run_plain(opts, plain.all_reduce(opts.reduceOp), None, tensors[0]):
+                return None
+            if tensors[0].is_sparse:
+                return self.allreduce_sparse(tensors, opts)
         return self._run("all_reduce", opts, calls.all_reduce, tensors, opts.reduceOp)
 
     def allreduce_sparse(self, tensors: Tensors, opts: Any) -> Work | None:
@@ -101,10 +103,12 @@ class Backend(compat.BackendBase):
         return self._run(name, opts, calls.all_reduce_coalesced, tensors, opts.reduceOp)
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Work | None:
-        group = self._group
-        if self._run_plain(opts, plain.broadcast, tensors, opts.rootRank, group.rank, group.size):
-            return None
-        return self._run("broadcast", opts, calls.broadcast, tensors, opts.rootRank)
+        root = opts.rootRank
+        if len(tensors) == 1 and 0 <= root < self._group.size:
+            source, target = (tensors[0], None) if root == self._group.rank else (None, tensors[0])
+            if self._run_plain(opts, Request.broadcast(root), source, target):
+                return None
+        return self._run("broadcast", opts, calls.broadcast, tensors, root)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work | None:
         return self._run("reduce", opts, calls.reduce, tensors, opts.reduceOp, opts.rootRank)
@@ -118,7 +122,7 @@ class Backend(compat.BackendBase):
         return self._run("all_gather_coalesced", opts, calls.all_gather_coalesced, outputs, inputs)
 
     def all_gather_single(self, output: Tensor, own: Tensor, opts: Any) -> Work | None:
-        if self._run_plain(opts, plain.all_gather, output, own):
+        if self._run_plain(opts, plain.ALL_GATHER, own, output):
             return None
         return self.all_gather_single_coalesced([output], [own], opts)
 
@@ -132,7 +136,7 @@ class Backend(compat.BackendBase):
         return self._run("reduce_scatter", opts, calls.reduce_scatter, outputs, inputs, op)
 
     def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any) -> Work | None:
-        if self._run_plain(opts, plain.reduce_scatter, output, whole, opts.reduceOp):
+        if self._run_plain(opts, plain.reduce_scatter(opts.reduceOp), whole, output):
             return None
         return self.reduce_scatter_single_coalesced([output], [whole], opts)
 
@@ -148,8 +152,8 @@ class Backend(compat.BackendBase):
     def all_to_all_single(
         self, output: Tensor, whole: Tensor, expected: list[int], sent: list[int], opts: Any
     ) -> Work | None:
-        is_even = not (expected or sent)
-        if is_even and self._run_plain(opts, plain.all_to_all, output, whole, self._group.size):
+        request = None if expected or sent else plain.all_to_all(output, whole, self._group.size)
+        if self._run_plain(opts, request, whole, output):
             return None
         return self._run("all_to_all", opts, calls.all_to_all_single, output, whole, expected, sent)
 
@@ -162,14 +166,12 @@ class Backend(compat.BackendBase):
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work | None:
         return self._run("scatter", opts, calls.scatter, outputs, inputs, opts.rootRank)
 
-    def send(self, tensors: Tensors, to: int, tag: int) -> Work:
-        step = plain.message(tensors, to, tag, self._group.size, is_send=True)
-        work = self._group.start_plain("send", step, [])
+    def send(self, tensors: Tensors, to: int, tag: int) -> dist.Work:
+        work = self._group.start_plain(tensors, to, tag, is_send=True)
         return work or self._group.message("send", calls.send, tensors, to, tag)
 
-    def recv(self, tensors: Tensors, sender: int, tag: int) -> Work:
-        step = plain.message(tensors, sender, tag, self._group.size, is_send=False)
-        work = self._group.start_plain("recv", step, tensors)
+    def recv(self, tensors: Tensors, sender: int, tag: int) -> dist.Work:
+        work = self._group.start_plain(tensors, sender, tag, is_send=False)
         return work or self._group.message("recv", calls.recv, tensors, sender, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:

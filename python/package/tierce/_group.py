@@ -13,8 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._completer import Completer
+from ._message import PlainMessage
 from ._native import Context, Request
-from ._plan import Plan, Refusal, Step
+from ._plan import Plan, Refusal
 from ._rendezvous import derive, join
 from ._streams import current_stream, raw
 from ._work import CallSite, Work
@@ -50,8 +51,7 @@ class Group(CallSite):
         self, context: Context, completer: Completer, rank: int, members: list[int], is_world: bool
     ) -> None:
         """`members` are its ranks in the world."""
-        super().__init__(context, completer)
-        self.rank, self.size = rank, len(members)
+        super().__init__(context, completer, rank, len(members))
         self.members = members
         self.is_world = is_world
         self.collectives = 0
@@ -88,24 +88,30 @@ class Group(CallSite):
                 plan.finish()
         return None
 
-    def run_plain(self, options: Any, lay_out: Callable[..., Step | None], *arguments: Any) -> bool:
+    def run_plain(
+        self, options: Any, request: Request | None, source: Tensor | None, target: Tensor | None
+    ) -> bool:
         """Makes a blocking call on plain tensors, if this is one. Returns whether it has."""
-        if options.asyncOp or options.timeout >= _ZERO or _is_profiling():
+        if request is None or options.asyncOp or options.timeout >= _ZERO or _is_profiling():
             return False
-        if (step := lay_out(*arguments)) is None:
-            return False
-        self.collectives += 1
-        self.context.run(step)
-        return True
+        has_run = self.context.run_plain(request, source, target)
+        self.collectives += has_run
+        return has_run
 
-    def start_plain(self, name: str, step: Step | None, results: list[Tensor]) -> Work | None:
+    def start_plain(
+        self, tensors: list[Tensor], peer: int, tag: int, is_send: bool
+    ) -> PlainMessage | None:
         """Starts a message on a plain tensor, if this is one."""
-        if step is None or _is_profiling():
+        if len(tensors) != 1 or not 0 <= peer < self.size or tag < 0 or _is_profiling():
             return None
         self.completer.start()
-        plan = Plan(self.rank, self.size)
-        plan.results = results
-        return Work(self, name, plan, [self.context.start(step)], is_message=True)
+        # The view keeps the memory of this moment, whatever becomes of the tensor.
+        view = tensors[0].data
+        if is_send:
+            call = self.context.start_plain(Request.send(peer, tag), view, None)
+            return PlainMessage(self, "send", call, []) if call else None
+        call = self.context.start_plain(Request.recv(peer, tag), None, view)
+        return PlainMessage(self, "recv", call, tensors) if call else None
 
     def message(self, name: str, lay_out: Callable[..., None], *arguments: object) -> Work:
         plan = Plan(self.rank, self.size)

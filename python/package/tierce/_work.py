@@ -20,9 +20,10 @@ _ZERO = timedelta(0)
 class CallSite:
     """What a call needs of its group."""
 
-    def __init__(self, context: Context, completer: Completer) -> None:
+    def __init__(self, context: Context, completer: Completer, rank: int, size: int) -> None:
         self.context = context
         self.completer = completer
+        self.rank, self.size = rank, size
         # How many collectives have been started, refused ones included.
         self.started = 0
 

@@ -201,9 +201,9 @@ impl Cluster {
         let input = wire.pop_front().unwrap();
         if let Input::Followed(_) = input {
             if self.is_dead(to) {
-                self.post(to, from, Input::LeaderClosed(to))
+                self.post(to, from, Input::LeaderClosed(to));
             } else {
-                drop(self.processes[to.0].followers.insert(from))
+                self.processes[to.0].followers.insert(from);
             }
         }
         self.give(to, input);
