@@ -66,8 +66,7 @@ fn many_threads_and_started_messages_share_the_sockets() {
                 let peer = ctx.rank() ^ rng.usize(1..4);
                 let most = 1 << rng.u32(..22);
                 let own = input::<u8>(ctx.rank() + round, rng.usize(..most));
-                let mut theirs = Vec::new();
-                theirs.resize(own.len(), 0);
+                let mut theirs = vec![0; own.len()];
                 ctx.scope(|scope| {
                     let receive = scope.start_recv_tagged(&mut theirs, peer, tag);
                     ctx.send_tagged(&own, peer, tag).unwrap();
