@@ -69,13 +69,13 @@ impl<'a, C: Channel> Call<'a, C> {
             return retry(|| executor.poll(Memory::whole(input, output))).await;
         }
         let mut memory = Memory::whole(input, output);
-        let mut done = 0;
-        self.steps.buffers.is_encoded = false;
-        room(&mut self.steps.buffers.scratch, planner.scratch_bytes());
-        retry(|| {
-            poll_in_sequence(&performer, &planner, &mut memory, &mut self.steps.buffers, &mut done)
-        })
-        .await
+        let StepMemory { sequence, buffers, .. } = &mut *self.steps;
+        sequence.clear();
+        planner.plan(0, |_, action| sequence.push(action));
+        buffers.is_encoded = false;
+        room(&mut buffers.scratch, planner.scratch_bytes());
+        let mut actions = &sequence[..];
+        retry(|| poll_in_sequence(&performer, &mut actions, &mut memory, buffers)).await
     }
 
     /// Checks that each rank will send this one the count that it expects. No signature can hold

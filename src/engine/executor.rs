@@ -30,28 +30,21 @@ enum Queue {
 const STAGES: [&[Queue]; 3] =
     [&[Queue::NearSends, Queue::NearReceives], &[Queue::FarSends], &[Queue::FarReceives]];
 
-/// Does the steps of a single chunk one after another, from the first that is not `done`. It plans
-/// them again at each poll, which for a few steps is quicker than storing them.
+/// Does the `actions` of a single chunk one after another, and leaves those that have to wait.
 pub(super) fn poll_in_sequence<C: Channel, R: Reduce>(
     performer: &Performer<C, R>,
-    planner: &impl Planner,
+    actions: &mut &[Action],
     memory: &mut Memory,
     buffers: &mut StepBuffers,
-    done: &mut usize,
 ) -> Attempt {
-    let mut index = 0;
-    let mut attempt = Poll::Ready(Ok(()));
-    planner.plan(0, |_, action| {
-        if index == *done {
-            attempt = performer.perform(action, memory, buffers);
-            *done += usize::from(matches!(attempt, Poll::Ready(Ok(()))));
+    while let [action, later @ ..] = *actions {
+        if performer.perform(*action, memory, buffers)?.is_pending() {
+            actions.iter().for_each(|&action| performer.anticipate(action));
+            return Poll::Pending;
         }
-        if attempt.is_pending() {
-            performer.anticipate(action);
-        }
-        index += 1;
-    });
-    attempt
+        *actions = later;
+    }
+    Poll::Ready(Ok(()))
 }
 
 pub(super) struct Executor<'a, C, R, P> {

@@ -8,7 +8,7 @@ use crate::{
 };
 use std::time::{Duration, Instant};
 
-/// While a thread spins or moves frames, its calls read the clock only once in so many polls.
+/// While frames move, or a wait is brief, its calls read the clock only once in so many polls.
 const POLLS_PER_LOOK: u32 = 64;
 /// From here on a wait counts as long, and is worth the locks that looking into it takes.
 const LONG: Duration = Duration::from_millis(2);
@@ -80,7 +80,7 @@ impl Supervisor {
             self.suspected = None;
         }
         self.polls = self.polls.wrapping_add(1);
-        !pace.is_spinning() || self.polls.is_multiple_of(POLLS_PER_LOOK)
+        !pace.is_brief() || self.polls.is_multiple_of(POLLS_PER_LOOK)
     }
 
     pub fn be_thorough(&mut self) {

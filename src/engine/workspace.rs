@@ -32,6 +32,8 @@ pub(super) struct StepMemory {
     pub queues: [BinaryHeap<Step>; 5],
     /// For each chunk from the first unfinished one on.
     pub progress: VecDeque<Progress>,
+    /// All the steps of a round that has a single chunk, and so needs no queues.
+    pub sequence: Vec<Action>,
     pub buffers: StepBuffers,
 }
 

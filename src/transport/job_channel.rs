@@ -319,7 +319,7 @@ impl Channel for JobChannel<'_> {
 
     /// Looking for the frame moves other channels' out of its way. Any error is met again later.
     fn expect(&self, from: Rank) {
-        if !self.pace.is_spinning() {
+        if !self.pace.is_brief() {
             let peek = |link: &mut Multiplexer| link.peek(self.id(), self.pace);
             let _ = self.group.links.with_link(
                 self.group.members[from.0],

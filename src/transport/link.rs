@@ -30,6 +30,11 @@ pub(crate) trait Link: Send {
     /// how many bytes that was. Each call must go on from where the last one ended.
     fn read(&mut self, offset: usize, rest: &mut [u8]) -> Result<usize, LinkError>;
 
+    /// Whether all that had come has been read, so that `peek` would need a system call.
+    fn is_drained(&self) -> bool {
+        false
+    }
+
     /// Moves on from that frame, which must have been read to its end.
     fn pop(&mut self);
 }

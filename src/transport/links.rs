@@ -50,6 +50,8 @@ pub(crate) struct Links {
     pub me: ProcessId,
     /// Whether processes outnumber cores here, so that spinning holds up the one that it waits for.
     pub is_oversubscribed: bool,
+    /// Whether the scheduler seems to have put two ranks on one core for now, with the same effect.
+    pub(super) shares_core: AtomicBool,
     peers: Box<[Peer]>,
     /// The processes that share memory with this one, itself included, by place.
     neighbours: Box<[ProcessId]>,
@@ -101,6 +103,7 @@ impl Links {
         Ok(Self {
             me,
             is_oversubscribed,
+            shares_core: AtomicBool::new(false),
             peers,
             shape: Shape { processes: neighbours.len(), fifo_bytes: fifo_bytes(layout) },
             memory: OnceLock::new(),
@@ -114,10 +117,9 @@ impl Links {
         })
     }
 
-    /// How often a direct path looks for its frames. Other threads of the process wait for that long.
     #[inline]
-    pub(crate) fn direct_polls(&self) -> u32 {
-        if self.is_oversubscribed { 1 } else { 2000 }
+    pub(crate) fn may_spin(&self) -> bool {
+        !self.is_oversubscribed && !self.shares_core.load(Ordering::Relaxed)
     }
 
     pub(crate) fn process_count(&self) -> usize {

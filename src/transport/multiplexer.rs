@@ -143,6 +143,12 @@ impl<L: Link + ?Sized> Multiplexer<L> {
         Ok(true)
     }
 
+    /// As [`Link::is_drained`].
+    #[inline]
+    pub(crate) fn is_drained(&self) -> bool {
+        self.is_clear() && self.link.is_drained()
+    }
+
     /// Whether the link holds all that there is to read, and no notice has to go.
     #[inline(always)]
     fn is_clear(&self) -> bool {

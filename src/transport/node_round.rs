@@ -1,8 +1,12 @@
 //! A [`DirectRound`] among the ranks of one node.
 
-use super::{ChannelId, DirectRound, Group, Header, Pace, group::Neighbour, shm::NodeLinks};
+use super::{
+    ChannelId, DirectRound, Group, Header, Pace, group::Neighbour, shm::NodeLinks, waiter::Patience,
+};
 use crate::{op::Signature, topology::Rank};
 use std::sync::MutexGuard;
+
+const SPINS: u32 = 2000;
 
 pub(crate) struct NodeRound<'a> {
     group: &'a Group,
@@ -71,14 +75,14 @@ impl DirectRound for NodeRound<'_> {
     #[inline(always)]
     fn await_frames(&mut self, len: impl Fn(Rank) -> usize) -> Option<()> {
         let id = self.id();
-        let mut polls = self.group.links.direct_polls();
+        let mut patience = Patience::new(SPINS);
         for Neighbour { rank, place, .. } in &self.group.neighbours {
             let link = &mut self.node.links[*place];
             let header = loop {
                 if let Some(header) = link.peek(id, self.pace).ok()? {
                     break header;
                 }
-                polls = polls.checked_sub(1)?;
+                patience.rest(&self.group.links)?;
             };
             (header.signature() == self.signature && header.payload_len() == len(*rank))
                 .then_some(())?;

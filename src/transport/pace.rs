@@ -17,8 +17,9 @@ pub(crate) struct Pace {
 /// How far a thread's wait has gone since anything last moved.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Phase {
+    /// The thread spins, or has only begun to yield.
     #[default]
-    Spinning,
+    Brief,
     Yielding,
     Sleeping,
 }
@@ -41,8 +42,8 @@ impl Pace {
 
     /// Whether the wait is still so short that a look at the clock would be felt.
     #[inline]
-    pub(crate) fn is_spinning(&self) -> bool {
-        self.phase.get() == Phase::Spinning
+    pub(crate) fn is_brief(&self) -> bool {
+        self.phase.get() == Phase::Brief
     }
 
     /// Whether the thread may sleep after this poll.

@@ -1,11 +1,13 @@
 //! A [`DirectRound`] between two ranks, over TCP.
 
-use super::{ChannelId, Dial, DirectRound, Group, Header, Multiplexer, Pace, tcp::TcpLink};
+use super::{
+    ChannelId, Dial, DirectRound, Group, Header, Multiplexer, Pace, tcp::TcpLink, waiter::Patience,
+};
 use crate::{op::Signature, sync::lock, topology::Rank};
 use std::sync::MutexGuard;
 
-/// A look at a socket takes about as long as this many at shared memory.
-const POLL_COST: u32 = 20;
+/// Each is a system call.
+const SPINS: u32 = 100;
 
 pub(crate) struct PairRound<'a> {
     group: &'a Group,
@@ -56,16 +58,18 @@ impl DirectRound for PairRound<'_> {
     #[inline(always)]
     fn await_frames(&mut self, len: impl Fn(Rank) -> usize) -> Option<()> {
         let id = self.id();
-        for _ in 0..self.group.links.direct_polls().div_ceil(POLL_COST) {
+        let mut patience = Patience::new(SPINS);
+        let header = loop {
             if let Some(header) = self.link.peek(id, self.pace).ok()? {
-                let is_expected =
-                    header.signature() == self.signature && header.payload_len() == len(self.peer);
-                let is_at_hand =
-                    self.link.stashed_payload(id).is_none() && self.link.link.payload().is_some();
-                return (is_expected && is_at_hand).then_some(());
+                break header;
             }
-        }
-        None
+            patience.rest(&self.group.links)?;
+        };
+        let is_expected =
+            header.signature() == self.signature && header.payload_len() == len(self.peer);
+        let is_at_hand =
+            self.link.stashed_payload(id).is_none() && self.link.link.payload().is_some();
+        (is_expected && is_at_hand).then_some(())
     }
 
     #[inline(always)]

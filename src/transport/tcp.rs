@@ -171,6 +171,10 @@ impl Link for TcpLink {
         Ok(buffered + read.min(missing))
     }
 
+    fn is_drained(&self) -> bool {
+        self.head.is_none() && self.unread.is_empty()
+    }
+
     #[inline]
     fn pop(&mut self) {
         self.head = None;

@@ -2,6 +2,7 @@
 
 use super::{Links, Pace, pace::Phase};
 use std::{
+    ops::Range,
     sync::atomic::Ordering::Relaxed,
     task::Poll,
     time::{Duration, Instant},
@@ -9,11 +10,53 @@ use std::{
 
 /// Idle polls before the first look at the clock, which would be much of a small call.
 const SPINS: u32 = 200;
+/// Up to here, a wait is not worth looking into.
+const BRIEF: Duration = Duration::from_micros(200);
+/// A sleeper takes tens of microseconds to wake, so a thread first yields for this long.
+const YIELDING: Duration = Duration::from_millis(2);
+/// The same where processes outnumber cores.
+const SHORT_YIELDING: Duration = Duration::from_micros(500);
 /// Bounds the harm of a doorbell that the kernel had no room to deliver, and paces the hook.
 pub(crate) const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// While other threads are moving frames, one that waits takes naps of this length. As a sleeper, it
 /// would cost them a system call for every frame.
 const NAP: Duration = Duration::from_micros(500);
+
+/// A yield of this length has let another rank take its turn on this core. In a shorter one nothing
+/// else ran, and a longer one went to a thread that computes, beside which spinning still pays.
+const RANKS_TURN: Range<Duration> = Duration::from_micros(2)..Duration::from_micros(200);
+
+/// Returns how long that took, from `start`.
+fn yield_core(links: &Links, start: Instant) -> Duration {
+    std::thread::yield_now();
+    let away = start.elapsed();
+    links.shares_core.store(RANKS_TURN.contains(&away), Relaxed);
+    away
+}
+
+/// How long a direct round waits for its frames. Other threads of the process wait for it meanwhile.
+pub(super) struct Patience {
+    spins: u32,
+    yielding: Duration,
+}
+
+impl Patience {
+    #[inline(always)]
+    pub fn new(spins: u32) -> Self {
+        Self { spins, yielding: SHORT_YIELDING }
+    }
+
+    /// Comes between two looks. Returns `None` once it has run out.
+    #[inline(always)]
+    pub fn rest(&mut self, links: &Links) -> Option<()> {
+        if links.may_spin() {
+            self.spins = self.spins.checked_sub(1)?;
+        } else {
+            self.yielding = self.yielding.checked_sub(yield_core(links, Instant::now()))?;
+        }
+        Some(())
+    }
+}
 
 pub(crate) struct Waiter<'a> {
     links: &'a Links,
@@ -69,7 +112,7 @@ impl<'a> Waiter<'a> {
         self.withdraw();
         self.spins = 0;
         self.idle_since = None;
-        self.pace.phase.set(Phase::Spinning);
+        self.pace.phase.set(Phase::Brief);
     }
 
     /// Has the wait go on with sleeping, for work that is in no hurry.
@@ -87,7 +130,7 @@ impl<'a> Waiter<'a> {
     /// Passes some time after a poll in which nothing moved.
     #[inline]
     pub(crate) fn rest(&mut self) {
-        if self.spins < SPINS && !self.links.is_oversubscribed {
+        if self.spins < SPINS && self.links.may_spin() {
             self.spins += 1;
         } else {
             self.yield_or_sleep();
@@ -96,16 +139,22 @@ impl<'a> Waiter<'a> {
 
     #[inline(never)]
     fn yield_or_sleep(&mut self) {
-        let waited = self.idle_since.get_or_insert_with(Instant::now).elapsed();
+        let now = Instant::now();
+        let waited = now - *self.idle_since.get_or_insert(now);
         let limit = self.pace.limit.take().map_or(LONGEST_SLEEP, |limit| limit.min(LONGEST_SLEEP));
         let is_unheralded = self.pace.is_unheralded.take();
         if !self.pace.is_sleepy() {
-            // A sleeper takes tens of microseconds to wake, so shorter waits are sat out.
-            let period =
-                Duration::from_micros(if self.links.is_oversubscribed { 500 } else { 2000 });
-            self.pace.phase.set(if waited < period { Phase::Yielding } else { Phase::Sleeping });
+            let period = if self.links.is_oversubscribed { SHORT_YIELDING } else { YIELDING };
+            if waited >= BRIEF {
+                self.pace.phase.set(if waited < period {
+                    Phase::Yielding
+                } else {
+                    Phase::Sleeping
+                });
+            }
             self.others_were_active();
-            return std::thread::yield_now();
+            yield_core(self.links, now);
+            return;
         }
         let soon = (waited / 32).min(Duration::from_millis(10));
         let limit = if is_unheralded { limit.min(soon) } else { limit };

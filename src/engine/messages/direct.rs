@@ -16,6 +16,9 @@ use crate::{
     transport::{ChannelId, Header, Pace, SharedLink},
 };
 
+/// How often it looks for the answers. Other threads of the process wait for it meanwhile.
+const SPINS: u32 = 2000;
+
 /// One call's send and receive, and how far the direct path has come with them.
 pub(crate) struct Exchange<'a> {
     pub context: ContextId,
@@ -133,7 +136,8 @@ impl Table {
                 return false;
             }
         }
-        for _ in 0..links.direct_polls() {
+        // It does not yield, since a receiver that sleeps is woken only after this.
+        for _ in 0..if links.may_spin() { SPINS } else { 1 } {
             for peer in peers.into_iter().flatten() {
                 let link = node.link(peer, pace);
                 if exchange.is_listening_to(peer)

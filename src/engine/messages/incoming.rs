@@ -37,6 +37,9 @@ impl Reader<'_> {
                 Ok(None) | Err(_) => break,
             }
             self.state.peers[self.peer.0].frames_read += 1;
+            if self.link.is_drained() {
+                break;
+            }
         }
         Ok(bytes > 0)
     }

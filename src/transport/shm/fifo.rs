@@ -66,7 +66,7 @@ struct Head {
 }
 
 pub(crate) struct Fifo {
-    _segment: Arc<Segment>,
+    segment: Arc<Segment>,
     ring_bytes: u64,
     outgoing: Parts,
     incoming: Parts,
@@ -91,7 +91,7 @@ pub(super) fn ring_len(payload_len: usize) -> u64 {
 impl Fifo {
     pub(super) fn new(segment: &Arc<Segment>, me: usize, peer: usize) -> Self {
         Self {
-            _segment: segment.clone(),
+            segment: segment.clone(),
             ring_bytes: segment.shape.fifo_bytes as u64,
             outgoing: Parts::of(segment, me, peer),
             incoming: Parts::of(segment, peer, me),
@@ -129,6 +129,9 @@ impl Fifo {
     #[inline]
     pub(super) unsafe fn fill(&mut self, stretch: Stretch, payload: &[u8]) {
         let offset = (stretch.start & (self.ring_bytes - 1)) as usize;
+        if stretch.start == 0 {
+            self.segment.populate(self.outgoing.rings[stretch.ring as usize]);
+        }
         // SAFETY: a reserved stretch lies inside its ring, and no reader looks at it.
         unsafe {
             let start = self.outgoing.rings[stretch.ring as usize].add(offset);

@@ -11,7 +11,7 @@
 #![allow(unsafe_code)]
 
 use crate::transport::Header;
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags};
 use std::{cell::UnsafeCell, io, os::fd::OwnedFd, ptr::NonNull, sync::atomic::AtomicU64};
 
@@ -75,7 +75,7 @@ impl Shape {
         first + pair * (size_of::<Slots>() + self.fifo_bytes)
     }
 
-    /// Only the pages that frames pass through ever take memory.
+    /// Only the rings and slots that frames pass through ever take memory.
     fn bytes(self) -> usize {
         self.fifo_offset(self.processes * self.processes)
     }
@@ -141,5 +141,13 @@ impl Segment {
     pub fn ring(&self, writer: usize, reader: usize) -> NonNull<u8> {
         let offset = self.shape.fifo_offset(self.pair(writer, reader)) + size_of::<Slots>();
         NonNull::new(self.map.as_mut_ptr().wrapping_add(offset)).expect("a map is not at address 0")
+    }
+
+    /// Faults in all of a ring, which is several times as quick as a page at a time.
+    #[cold]
+    pub fn populate(&self, ring: NonNull<u8>) {
+        let offset = ring.addr().get() - self.map.as_ptr().addr();
+        // Before Linux 5.14 this fails, and the pages come as they are written.
+        let _ = self.map.advise_range(Advice::PopulateWrite, offset, self.shape.fifo_bytes);
     }
 }
