@@ -71,6 +71,10 @@ impl<'a, C: Channel> Call<'a, C> {
         let mut memory = Memory::whole(input, output);
         let StepMemory { sequence, buffers, .. } = &mut *self.steps;
         sequence.clear();
+        // A warm call may come here for the first time, if the direct path took all before it. So
+        // every call, and first the join, makes room for any of those.
+        sequence.reserve(2 * self.topology.ranks_here().len() + 1);
+        room(&mut buffers.partial, self.topology.sizes.short);
         planner.plan(0, |_, action| sequence.push(action));
         buffers.is_encoded = false;
         room(&mut buffers.scratch, planner.scratch_bytes());

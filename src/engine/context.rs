@@ -293,12 +293,16 @@ impl Context {
         if self.membership().job.check_origin().is_err() {
             return;
         }
-        if std::thread::panicking() {
-            Settlement::of_panic(self.membership()).wait(self.membership());
-        }
+        self.abort_if_panicking();
         if !is_done() {
             self.engine.progress.hurry();
             communicator.turns.wait(is_done, || communicator.consult_hook());
+        }
+    }
+
+    fn abort_if_panicking(&self) {
+        if std::thread::panicking() {
+            Settlement::of_panic(self.membership()).wait(self.membership());
         }
     }
 
@@ -312,6 +316,7 @@ impl Context {
         // A waker or a buffer's owner is dropping it, on a thread that those calls need. So another
         // thread waits for them. If none can start, the context is leaked.
         if IS_IN_CALLBACK.get() && self.has_open(&Class::ALL) {
+            self.abort_if_panicking();
             let context = ManuallyDrop::new(self.clone());
             let close = move || ManuallyDrop::into_inner(context).close();
             return drop(spawn_background("tierce-close", close));

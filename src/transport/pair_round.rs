@@ -40,7 +40,7 @@ impl DirectRound for PairRound<'_> {
     #[inline(always)]
     fn send(&mut self, _: Rank, frame: &[u8]) -> Option<()> {
         let header = Header::collective(self.group.id, self.signature, frame.len());
-        self.link.send(&header, frame, false, self.pace).ok()?.then_some(())?;
+        self.link.send(&header, frame, true, self.pace).ok()?.then_some(())?;
         self.group.meters[self.peer.0].sent.add(frame.len());
         self.sent += 1;
         self.link.flush().ok()?.then_some(())

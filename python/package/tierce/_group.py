@@ -94,9 +94,11 @@ class Group(CallSite):
         """Makes a blocking call on plain tensors, if this is one. Returns whether it has."""
         if request is None or options.asyncOp or options.timeout >= _ZERO or _is_profiling():
             return False
-        has_run = self.context.run_plain(request, source, target)
-        self.collectives += has_run
-        return has_run
+        self.collectives += 1
+        if self.context.run_plain(request, source, target):
+            return True
+        self.collectives -= 1
+        return False
 
     def start_plain(
         self, tensors: list[Tensor], peer: int, tag: int, is_send: bool

@@ -51,5 +51,7 @@ class PlainMessage(dist.Work):
             group, name, call, results = self._parts
             plan = Plan(group.rank, group.size)
             plan.results = results
-            self._work = Work(group, name, plan, [call], is_message=True)
-        return self._work
+            # If two threads have come here, both get the first one's.
+            vars(self).setdefault("_work", Work(group, name, plan, [call], is_message=True))
+        work: Work = vars(self)["_work"]
+        return work

@@ -143,6 +143,8 @@ impl Writer<'_> {
             }
         }
         self.state.peers[self.peer.0].streams.pop_front();
+        // Even dropping a transfer that has failed is progress, for the streams behind it.
+        self.pace.note_activity();
         if let Some(send) = self.state.transfers.get_mut(id).and_then(|t| t.send.as_mut()) {
             send.sent += len;
             send.is_streaming = false;
