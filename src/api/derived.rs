@@ -66,6 +66,7 @@ impl HeterParallelContext {
         let mut survivors = self.survivors();
         loop {
             self.check_quorum(&survivors)?;
+            self.inner.spread_loss();
             let lineage = self.lineage.survivors(&self.processes(&survivors));
             let error = match self.derive(survivors.clone(), lineage, self.timeout()) {
                 Err(error) if error.kind() == ErrorKind::RankLost => error,

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     error::Error,
     op::{Signature, Trouble},
-    topology::Rank,
+    topology::{ProcessId, Rank},
     transport::{Pace, Waiter},
 };
 use bytemuck::Zeroable;
@@ -62,6 +62,19 @@ impl Settlement {
         Self::propose(membership, "a panic".into(), cause, next, u64::MAX)
     }
 
+    /// For a context that is being replaced. A member that has exited in good order fails only the
+    /// calls that need it. If that has happened in another context, ranks may still be waiting in
+    /// this one, for messages that this process will never send.
+    pub(crate) fn of_shrink(membership: &Membership) -> Option<Self> {
+        let shared = &membership.job.shared;
+        let is_lost = |process: &ProcessId| {
+            shared.is_gone(*process) && shared.blamed[process.0].load(Relaxed)
+        };
+        let lost = Rank(membership.members().iter().position(is_lost)?);
+        (!membership.is_aborted())
+            .then(|| Self::of_other(membership, "shrink", Trouble::Closed(lost)))
+    }
+
     fn propose(
         membership: &Membership,
         title: String,
@@ -94,7 +107,13 @@ impl Settlement {
                 self.own.clone()
             }
         };
-        let table = &membership.job.shared.table;
+        let shared = &membership.job.shared;
+        if let Cause::Lost(process, _) = record.cause
+            && let Some(is_blamed) = shared.blamed.get(process.0)
+        {
+            is_blamed.store(true, Relaxed);
+        }
+        let table = &shared.table;
         Poll::Ready(diagnose(&record.cause, &self.title, membership.members(), table))
     }
 

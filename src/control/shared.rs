@@ -23,6 +23,8 @@ pub(super) struct Shared {
     /// It changes whenever a failure or a departure is heard of.
     pub news: AtomicU64,
     gone: Vec<AtomicBool>,
+    /// By process, whether a call of this one has failed for its loss.
+    pub blamed: Vec<AtomicBool>,
     /// A world of one has no control thread, since nobody can be lost there.
     commands: Option<WeakUnboundedSender<Command>>,
 }
@@ -50,6 +52,7 @@ impl Shared {
             .map_err(|cause| Error::system("make the descriptors that calls sleep on", cause))?;
         Ok(Arc::new(Self {
             gone: table.peers.iter().map(|_| AtomicBool::new(false)).collect(),
+            blamed: table.peers.iter().map(|_| AtomicBool::new(false)).collect(),
             table,
             links: Arc::new(links),
             trace: OnceLock::new(),

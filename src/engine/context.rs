@@ -278,6 +278,13 @@ impl Context {
         self.communicator.abort(reason);
     }
 
+    /// Fails this context too, if the loss of one of its members has failed another.
+    pub(crate) fn spread_loss(&self) {
+        if let Some(settlement) = Settlement::of_shrink(self.membership()) {
+            settlement.wait(self.membership());
+        }
+    }
+
     /// Waits until every started collective has queued its last stage. Fails if one has failed.
     pub(crate) fn wait_until_launched(&self) -> Result<()> {
         let communicator = &self.communicator;

@@ -114,6 +114,7 @@ fn a_rank_can_send_to_itself() {
             let own = input::<i16>(me, len);
             let mut copy = vec![0; len];
             ctx.send_recv(&own, me, &mut copy, me)?;
+            assert!(copy == own);
             let sent = ctx.start_send_tagged(copy, me, 3);
             assert_eq!(ctx.probe(me, None, Duration::MAX)?.map(|envelope| envelope.len), Some(len));
             assert!(ctx.start_recv_tagged(vec![0; len], None, 3).wait()? == (own, me));

@@ -67,6 +67,25 @@ fn a_second_loss_during_a_shrink_is_left_out_too() {
 }
 
 #[test]
+fn a_shrink_after_a_groups_loss_ends_the_others_messages() {
+    let job = Job::of(|ctx| {
+        let group = (ctx.rank() != 1).then(|| ctx.group(&[0, 2])).transpose()?;
+        ctx.barrier()?;
+        let error = match group {
+            Some(_) if ctx.rank() == 2 => std::process::exit(0),
+            Some(group) => group.barrier().unwrap_err(),
+            None => ctx.recv(&mut [0], 0).unwrap_err(),
+        };
+        assert_eq!(error.kind(), ErrorKind::RankLost, "{error}");
+        assert_eq!(recover(ctx)?, [0, 1]);
+        Ok(())
+    });
+    let mut ranks = job.on(&[2, 1]).with("TIERCE_TIMEOUT", 20).start();
+    let _leaver = ranks.pop();
+    all_succeed(ranks);
+}
+
+#[test]
 fn a_context_that_failed_without_a_loss_shrinks_to_all_its_ranks() {
     Job::of(|ctx| {
         ctx.broadcast(&mut [0], ctx.rank()).unwrap_err();

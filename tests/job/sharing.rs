@@ -65,6 +65,7 @@ fn messages_that_fill_every_link_of_a_ring_hold_up_no_collective() {
         let ranks = ctx.world_size();
         let previous = (me + ranks - 1) % ranks;
         for (count, len) in [(200, 1), (40, 64 << 10)] {
+            ctx.barrier()?;
             let start = |i| ctx.start_send(input::<u8>(me + i, len), (me + 1) % ranks);
             let sends: Vec<_> = (0..count).map(start).collect();
             let mut dealt = vec![0; 100 * ranks];
@@ -160,6 +161,8 @@ fn blocking_and_started_forms_of_a_small_call_meet() {
                     && Some(sums) == reduced(Sum, ranks, each * ranks)
             );
         }
+        // A call that has left the direct path must not have sent its frames again.
+        assert!(ctx.counters().iter().all(|peer| peer.sent == peer.received));
         Ok(())
     });
     for nodes in [&[2][..], &[3], &[1, 1]] {
