@@ -312,6 +312,9 @@ class ProcessGroup(dist.ProcessGroup):
         group._set_group_desc(group_desc or f"{self._description}:split")
         return group
 
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        """PyTorch calls it if it is given a `device_id`. The group has already been joined."""
+
     def perform_nocolor_split(self, device: torch.device) -> None:
         self._backend.perform_nocolor_split(device)
 
