@@ -185,6 +185,8 @@ def test_a_group_can_be_split(job):
     def body(rank):
         if VERSION < (2, 16):
             # These versions split only a world that is bound to a GPU.
+            if VERSION < (2, 9) or not torch.cuda.is_available():
+                return old_body(rank)
             dist.group.WORLD.bound_device_id = torch.device("cuda", 0)
         trio = dist.split_group(split_ranks=[[1, 2, 3]], group_desc="three")
         if rank == 0:
@@ -201,7 +203,7 @@ def test_a_group_can_be_split(job):
         with pytest.raises(RuntimeError, match="not safe to split|does not support splitting"):
             dist.split_group(split_ranks=[[1, 2, 3]])
 
-    job(body if VERSION >= (2, 9) else old_body)
+    job(body)
 
 
 def test_a_rank_can_send_to_itself(on_each_device):
