@@ -35,9 +35,9 @@ mod topology;
 mod train;
 mod transport;
 
-#[doc(hidden)]
-pub use api::binding;
 pub use api::{Envelope, Failed, HeterParallelContext, Pending, Scope, Store};
+#[doc(hidden)]
+pub use api::{binding, diagnosis};
 pub use bootstrap::Options;
 pub use checkpoint::{Resharding, Shard};
 pub use cuda::{Device, DeviceSlice, Stream};

@@ -10,7 +10,7 @@ from layouts import Case, Layout
 
 TIMEOUT_S = 300
 # Each value of TIERCE_WIRE divides the bytes of an f32 by this much.
-COMPRESSION = {"bf16": 2, "int8": 4}
+COMPRESSION = {"bf16": 2, "int8": 4, "int8-all": 4}
 
 # This gives one contender's time for each case, in microseconds.
 Times = dict[Case, float]

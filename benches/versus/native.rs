@@ -155,7 +155,7 @@ impl Work {
     /// Counts the wrong elements in a batch of outputs. A NaN counts as wrong.
     fn count_wrong(&self, outputs: &[f32]) -> usize {
         // The sums are whole numbers, which `int8` can only come near.
-        let is_int8 = env::var("TIERCE_WIRE").is_ok_and(|wire| wire == "int8");
+        let is_int8 = env::var("TIERCE_WIRE").is_ok_and(|wire| wire.starts_with("int8"));
         let tolerance = if is_int8 { 0.4 } else { 0.0 };
         let is_right =
             |i: usize| (outputs[i] - self.expected(i % self.initial.len())).abs() <= tolerance;

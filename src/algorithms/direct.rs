@@ -3,16 +3,16 @@
 //! A rank with nothing for another sends it an empty frame. So every rank sees every signature, and
 //! the call needs no barrier.
 
-use super::step::{Action, Pipeline, Place, Planner};
+use super::step::{Action, Pipeline, Place, Planner, When};
 use crate::{
-    op::{Round, Shape},
+    op::{Rounds, Shape},
     topology::{Rank, Topology},
 };
 
 /// For the ranks of one node, or for two ranks anywhere.
 pub(super) struct Direct<'a> {
     pub topology: &'a Topology,
-    pub round: Round<'a>,
+    pub round: Rounds<'a>,
 }
 
 impl Direct<'_> {
@@ -43,32 +43,32 @@ impl Planner for Direct<'_> {
     }
 
     #[inline]
-    fn plan(&self, _: usize, mut step: impl FnMut(usize, Action)) {
+    fn plan(&self, _: usize, mut step: impl FnMut(When, Action)) {
         let Self { topology, round } = self;
         let me = topology.me;
         let distances = 1..topology.world_size();
         let is_shared = topology.is_one_node() && !distances.is_empty();
         if is_shared && round.shape.spreads() {
-            step(0, Action::Multicast { from: self.outgoing(me) });
+            step(When::FIRST, Action::Multicast { from: self.outgoing(me) });
         } else {
             for to in distances.clone().map(|distance| topology.after(distance)) {
-                step(0, Action::Send { to, from: self.outgoing(to) });
+                step(When::FIRST, Action::Send { to, from: self.outgoing(to) });
             }
         }
 
         let own = self.outgoing(me);
         let into = self.incoming(me);
         if round.shape.reduces() && is_shared {
-            step(0, Action::Fold { own, into });
+            step(When::FIRST, Action::Fold { own, into });
         } else if round.shape.reduces() && !distances.is_empty() {
             let from = topology.after(1);
-            step(0, Action::Merge { from, own, into, own_ranks: 1, their_ranks: 1 });
+            step(When::FIRST, Action::Merge { from, own, into, own_ranks: 1, their_ranks: 1 });
         } else {
             if into.len > 0 {
-                step(0, Action::Copy { from: own, into });
+                step(When::FIRST, Action::Copy { from: own, into });
             }
             for from in distances.map(|distance| topology.before(distance)) {
-                step(0, Action::Receive { from, into: self.incoming(from) });
+                step(When::FIRST, Action::Receive { from, into: self.incoming(from) });
             }
         }
     }

@@ -1,18 +1,21 @@
-//! Planners, which turn a round of a call into steps, and [`select`], which picks one.
+//! Planners, which turn the rounds of a call into steps, and [`select`], which picks one.
 //!
 //! All of it is pure: it reads no clock, moves no byte and allocates nothing.
 #![forbid(unsafe_code)]
 
+mod algorithm;
+mod cost;
 mod direct;
-mod halving_doubling;
 mod hierarchy;
+mod level;
+mod overlay;
 mod pairwise;
-mod recursive_doubling;
-mod ring;
-mod route;
+mod routes;
+mod scheme;
 mod select;
 mod step;
 
+pub(crate) use algorithm::Algorithm;
 pub(crate) use hierarchy::Hierarchy;
-pub(crate) use select::{Algorithm, select};
-pub(crate) use step::{Action, Area, Key, Pipeline, Place, Planner};
+pub(crate) use select::{select, takes_one_frame};
+pub(crate) use step::{Action, Area, Key, Pipeline, Place, Planner, When};

@@ -1,16 +1,20 @@
 //! All-to-all, gather and scatter: every byte has one reader, so it goes there directly.
 //!
-//! In turn `t`, each rank sends to the one `t` places after it, so no rank has two senders.
+//! A round is a row of ticks, and each share's frames are spread evenly over them. So a share is paced
+//! by its size, and all end together. In turn `t` of a tick, each rank sends to the one `t` places
+//! after it, so no rank has two senders.
 
-use super::step::{Action, Pipeline, Place, Planner};
-use crate::{op::Round, topology::Topology};
+use super::step::{Action, Pipeline, Place, Planner, When};
+use crate::{op::Rounds, topology::Topology};
 
 pub(super) struct Pairwise<'a> {
     pub topology: &'a Topology,
-    pub round: Round<'a>,
+    pub rounds: Rounds<'a>,
+    /// How far sends may run ahead of receives. Many long flows at once would overflow a link's queue.
+    pub window_bytes: usize,
 }
 
-/// What a rank does with one frame's worth of each share.
+/// What a rank does in one turn of one tick.
 #[derive(Clone, Copy)]
 enum Part {
     Send,
@@ -22,19 +26,45 @@ enum Part {
 const PARTS: [Part; 3] = [Part::Send, Part::Keep, Part::Receive];
 
 impl Pairwise<'_> {
-    /// The frames in the longest share. Ranks may differ in this, but not in the order of frames.
-    fn frames(&self) -> usize {
-        self.round.width.div_ceil(self.topology.sizes.chunk)
+    /// Ranks may differ in this, but not in the order of frames.
+    fn has_one_frame_a_share(&self) -> bool {
+        self.rounds.width <= self.topology.sizes.chunk.min(self.rounds.stride)
     }
 
-    /// The action on one frame in one turn, unless its share is too short to have that frame.
-    fn action(&self, part: Part, turn: usize, frame: usize) -> Option<Action> {
-        let Self { topology, round } = self;
-        let bytes = frame * topology.sizes.chunk..(frame + 1) * topology.sizes.chunk;
-        let input =
-            |rank| Some(Place::input(round, rank).part(bytes.clone())).filter(|p| p.len > 0);
-        let output =
-            |rank| Some(Place::output(round, rank).part(bytes.clone())).filter(|p| p.len > 0);
+    /// In a round. It is the number of frames in the longest share that there could be.
+    fn ticks(&self) -> usize {
+        self.rounds.stride.div_ceil(self.topology.sizes.chunk)
+    }
+
+    fn turns(&self) -> usize {
+        (self.topology.world_size() - 1).max(1)
+    }
+
+    /// The frame of a share that goes at this tick, if one does. Short shares go at a time that depends
+    /// on their turn, so that they do not all go at the start.
+    fn frame(&self, share: Place, turn: usize, tick: usize) -> Option<Place> {
+        let chunk = self.topology.sizes.chunk;
+        let ticks = self.ticks();
+        let start = tick / ticks * self.rounds.stride;
+        let stretch = share.part(start..start + self.rounds.stride);
+        let frames = stretch.len.div_ceil(chunk);
+        let head_start = (self.turns() - turn) * ticks / self.turns();
+        let due_before = |tick: usize| (tick * frames + head_start) / ticks;
+        let frame = due_before(tick % ticks);
+        (due_before(tick % ticks + 1) > frame)
+            .then(|| stretch.part(frame * chunk..(frame + 1) * chunk))
+    }
+
+    /// `frame` picks from a share what goes now, if anything does.
+    fn action(
+        &self,
+        part: Part,
+        turn: usize,
+        frame: impl Fn(Place) -> Option<Place>,
+    ) -> Option<Action> {
+        let Self { topology, rounds, .. } = self;
+        let input = |rank| frame(Place::input(rounds, rank));
+        let output = |rank| frame(Place::output(rounds, rank));
         let to = topology.after(turn);
         let from = topology.before(turn);
         match part {
@@ -48,37 +78,38 @@ impl Pairwise<'_> {
             _ => None,
         }
     }
-
-    fn turns(&self) -> usize {
-        (self.topology.world_size() - 1).max(1)
-    }
 }
 
 impl Planner for Pairwise<'_> {
     fn pipeline(&self) -> Pipeline {
-        if self.frames() <= 1 {
+        if self.has_one_frame_a_share() {
             return Pipeline::ONE_CHUNK;
         }
-        // Sends run at most one turn ahead of receives. Many long flows at once would overflow a
-        // link's queue, and then wait for timeouts.
-        let each_turn = self.frames() * PARTS.len();
-        Pipeline { chunks: self.turns() * each_turn, depth: 0, window: each_turn }
+        let Self { rounds, window_bytes, .. } = self;
+        let round_chunks = self.ticks() * self.turns() * PARTS.len();
+        let bytes = rounds.input.shares.total().max(rounds.output.shares.total());
+        let round_bytes =
+            bytes.div_ceil(rounds.input.shares.longest().max(rounds.width).div_ceil(rounds.stride));
+        let window = (round_chunks * window_bytes).div_ceil(round_bytes);
+        let chunks = rounds.count() * round_chunks;
+        Pipeline::in_order(chunks, window.clamp(PARTS.len(), chunks.min(2 * round_chunks)))
     }
 
-    fn plan(&self, chunk: usize, mut step: impl FnMut(usize, Action)) {
-        let mut take = |part, turn, frame| {
-            if let Some(action) = self.action(part, turn, frame) {
-                step(0, action);
+    fn plan(&self, chunk: usize, mut step: impl FnMut(When, Action)) {
+        let mut take = |action: Option<Action>| {
+            if let Some(action) = action {
+                step(When::FIRST, action);
             }
         };
-        if self.frames() > 1 {
-            let frame = chunk / PARTS.len();
-            let turn = 1 + frame / self.frames();
-            return take(PARTS[chunk % PARTS.len()], turn, frame % self.frames());
+        if !self.has_one_frame_a_share() {
+            let slot = chunk / PARTS.len();
+            let turn = 1 + slot % self.turns();
+            let frame = |share| self.frame(share, turn, slot / self.turns());
+            return take(self.action(PARTS[chunk % PARTS.len()], turn, frame));
         }
         for part in PARTS {
             for turn in 1..=self.turns() {
-                take(part, turn, 0);
+                take(self.action(part, turn, |share| Some(share).filter(|share| share.len > 0)));
             }
         }
     }

@@ -5,47 +5,95 @@
 //! chunk. So the transfer with the smallest key can always go: links that hold a single frame never
 //! deadlock, however uneven the nodes are.
 
-use crate::{op::Round, topology::Rank};
+use crate::{
+    op::Rounds,
+    topology::{CHUNK_BYTES, Rank},
+};
 use std::ops::Range;
 
-/// Plans one round of one collective, for one rank.
+/// Plans some rounds of one collective, for one rank.
 pub(crate) trait Planner {
     fn pipeline(&self) -> Pipeline;
 
-    /// Gives `step` this rank's steps for one chunk, in order, each with its number. The two ends of
-    /// a transfer must give it the same number, and numbers never go down.
-    fn plan(&self, chunk: usize, step: impl FnMut(usize, Action));
+    /// Gives `step` this rank's steps for one chunk, in order, each with its time. The two ends of a
+    /// transfer must give it the same time, and times never go down.
+    fn plan(&self, chunk: usize, step: impl FnMut(When, Action));
+
+    /// No frame has more bytes.
+    fn longest_frame(&self) -> usize {
+        CHUNK_BYTES
+    }
 
     /// The size of [`Area::Scratch`].
     fn scratch_bytes(&self) -> usize {
         0
+    }
+
+    /// The size of [`Area::Stack`].
+    fn stack_bytes(&self) -> usize {
+        0
+    }
+}
+
+/// A step's place among those of its chunk.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct When {
+    pub number: usize,
+    /// Where a step has several peers, they take turns, so that no node hears from all at once.
+    pub turn: usize,
+}
+
+impl When {
+    pub(crate) const FIRST: Self = Self::step(0);
+
+    pub(crate) const fn step(number: usize) -> Self {
+        Self { number, turn: 0 }
     }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Pipeline {
     pub chunks: usize,
-    /// By how many chunks each step trails the one before.
+    pub round_chunks: usize,
+    /// So many chunks in a row move in step. Usually each has another home.
+    pub group: usize,
+    /// By how many groups each step trails the one before.
     pub depth: usize,
     /// The most chunks from the first unfinished one to the last one begun. It must exceed `depth`
-    /// times the highest step number, unless it covers all chunks.
+    /// groups times the highest step number, unless it covers a round.
     pub window: usize,
 }
 
 impl Pipeline {
     /// The steps then simply go one after another.
-    pub(crate) const ONE_CHUNK: Self = Self { chunks: 1, depth: 0, window: 1 };
+    pub(crate) const ONE_CHUNK: Self = Self::in_order(1, 1);
 
-    pub(crate) fn key(&self, chunk: usize, number: usize) -> Key {
-        Key { tick: chunk + number * self.depth, chunk, number }
+    /// For chunks that have one step each.
+    pub(crate) const fn in_order(chunks: usize, window: usize) -> Self {
+        Self { chunks, round_chunks: chunks, group: 1, depth: 0, window }
+    }
+
+    /// The keys of later chunks are all above this chunk's key at [`When::FIRST`].
+    pub(crate) fn key(&self, chunk: usize, When { number, turn }: When) -> Key {
+        let group = chunk % self.round_chunks / self.group;
+        Key {
+            round: chunk / self.round_chunks,
+            tick: group + number * self.depth,
+            group,
+            turn,
+            chunk,
+        }
     }
 }
 
+/// Rounds come first, so a rank that takes them one by one keeps the same order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Key {
-    pub tick: usize,
+    round: usize,
+    tick: usize,
+    group: usize,
+    turn: usize,
     pub chunk: usize,
-    pub number: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -75,6 +123,15 @@ pub(crate) enum Action {
         own_ranks: usize,
         their_ranks: usize,
     },
+    /// The same with a partial result in [`Area::Stack`]. It keeps its order among the receives from
+    /// other nodes, since the next of those may take its place.
+    Combine {
+        from: Place,
+        own: Place,
+        into: Place,
+        own_ranks: usize,
+        their_ranks: usize,
+    },
     Copy {
         from: Place,
         into: Place,
@@ -82,7 +139,10 @@ pub(crate) enum Action {
     Clear(Place),
     /// Gives a result the value that other nodes will decode from the wire format. Encoding that
     /// value loses nothing more, so it reaches every node unchanged.
-    Quantize(Place),
+    Quantize {
+        place: Place,
+        for_other_sites: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,10 +150,13 @@ pub(crate) enum Area {
     /// It is only ever read.
     Input,
     Output,
+    /// For partial results that are bound for another rank's output.
     Scratch,
+    /// For partial results that have come before the one to which they are added.
+    Stack,
 }
 
-/// Some bytes of a rank's memory. The two places of an action are equal, or in different areas.
+/// Some bytes of a rank's memory. The two places of an action are equal, or do not overlap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Place {
     pub area: Area,
@@ -111,7 +174,7 @@ impl Place {
 
     /// What this rank brings to the share of `rank`.
     #[inline]
-    pub(super) fn contribution(round: &Round, rank: Rank) -> Self {
+    pub(super) fn contribution(round: &Rounds, rank: Rank) -> Self {
         if round.input.shares.total() > 0 {
             Self::input(round, rank)
         } else {
@@ -120,12 +183,12 @@ impl Place {
     }
 
     #[inline]
-    pub(super) fn input(round: &Round, rank: Rank) -> Self {
+    pub(super) fn input(round: &Rounds, rank: Rank) -> Self {
         Self::new(Area::Input, round.input.range(rank))
     }
 
     #[inline]
-    pub(super) fn output(round: &Round, rank: Rank) -> Self {
+    pub(super) fn output(round: &Rounds, rank: Rank) -> Self {
         Self::new(Area::Output, round.output.range(rank))
     }
 

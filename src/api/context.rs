@@ -78,6 +78,12 @@ impl HeterParallelContext {
         self.nodes.node_count()
     }
 
+    /// Each rank's site, numbered from 0 in the order of the ranks. Sites are found by measuring, or
+    /// given by `TIERCE_SITE`.
+    pub fn sites(&self) -> Vec<usize> {
+        self.inner.sites()
+    }
+
     /// How many of the last ranks are [parameter servers](crate::ServerSetup), if the launcher says.
     /// Paddle's does.
     pub fn server_count(&self) -> Option<usize> {

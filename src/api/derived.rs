@@ -125,7 +125,7 @@ impl HeterParallelContext {
         let engine = parent.engine().clone();
         let members = self.processes(&ranks).into();
         let binding = parent.binding().derive();
-        let inner = Context::join(engine, lineage.id, members, timeout, binding, parent.wire())?;
+        let inner = Context::join(engine, lineage.id, members, timeout, binding, parent.wires())?;
         Ok(Self::around(inner, ranks, lineage))
     }
 }

@@ -64,17 +64,20 @@ impl HeterParallelContext {
         let environment = Environment::of_process();
         let device = options.device;
         let settings = environment.settings(options)?;
+        let interface = settings.cards.first().copied();
         let invitation = Invitation {
             identity: environment.identity(),
             token: Token::new(&settings.token),
             rank,
             world_size,
             root_address,
-            interface: settings.interface,
+            interface,
+            more_cards: settings.cards.iter().skip(1).copied().collect(),
+            site: settings.site,
             timeout: settings.timeout,
             peer_timeout: settings.peer_timeout,
         };
-        let job = Job::join(invitation, settings.log, |port| listening(port, settings.interface))?;
+        let job = Job::join(invitation, settings.log, |port| listening(port, interface))?;
         if let Some(folder) = &settings.trace {
             job.start_trace(folder)?;
         }
@@ -84,13 +87,29 @@ impl HeterParallelContext {
         let binding = DeviceBinding::new(device, nodes.local_rank(rank).0);
         let engine = Engine::new(job.clone())?;
         let id = ContextId::WORLD;
-        let inner =
-            Context::join(engine, id, members.collect(), settings.timeout, binding, settings.wire)?;
+        let inner = Context::join(
+            engine,
+            id,
+            members.collect(),
+            settings.timeout,
+            binding,
+            settings.wires,
+        )?;
         if rank.0 == 0 && inner.memory_domains() > nodes.node_count() {
             job.log(|| {
                 tracing::warn!(
                     "some ranks with one address cannot share memory, and will use TCP: they need one user, kernel and network namespace"
                 );
+            });
+        }
+        let has_sites = (0..world_size).any(|process| job.peer(ProcessId(process)).site > 0);
+        if rank.0 == 0
+            && !has_sites
+            && nodes.node_count() > 1
+            && settings.wires.between != settings.wires.inside
+        {
+            job.log(|| {
+                tracing::warn!("TIERCE_SITE_WIRE has no effect, since the job has one site: name them with TIERCE_SITE");
             });
         }
         Ok(Self::around(inner, (0..world_size).collect(), Lineage::new(id)))

@@ -5,6 +5,8 @@ pub mod binding;
 mod collective_calls;
 mod context;
 mod derived;
+#[doc(hidden)]
+pub mod diagnosis;
 mod faults;
 mod joining;
 mod lineage;

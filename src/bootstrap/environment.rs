@@ -2,22 +2,25 @@
 
 use super::{Options, interface, log};
 use crate::{
-    element::Wire,
+    element::{Wire, Wires},
     error::{Error, Result},
 };
 use std::{ffi::OsString, net::IpAddr, path::PathBuf, time::Duration};
 
 const DEFAULT_PORT: u16 = 29500;
+const MAX_SITE_BYTES: usize = 255;
 /// Longer timeouts, infinity included, are cut to this, which no clock overflows on.
 pub(crate) const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 /// The options and the variables, merged and checked.
 pub(crate) struct Settings {
-    pub interface: Option<IpAddr>,
+    /// The address of each card, if the user chose any.
+    pub cards: Vec<IpAddr>,
+    pub site: Option<String>,
     pub timeout: Duration,
     pub peer_timeout: Duration,
     pub token: String,
-    pub wire: Wire,
+    pub wires: Wires,
     pub trace: Option<PathBuf>,
     pub log: tracing::Dispatch,
 }
@@ -91,27 +94,44 @@ impl Environment {
         self.timeout("TIERCE_TIMEOUT", option, 600)
     }
 
+    fn wire(&self, name: &str, option: Option<Wire>) -> Result<Option<Wire>> {
+        let parse = |text: &str| {
+            Wire::ALL.into_iter().find(|wire| wire.to_string().eq_ignore_ascii_case(text))
+        };
+        if option.is_some() {
+            Ok(option)
+        } else {
+            self.parsed(name, "exact, bf16, int8 or int8-all", parse)
+        }
+    }
+
+    fn site(&self, option: Option<String>) -> Result<Option<String>> {
+        let Some(name) = option.or_else(|| self.text("TIERCE_SITE")) else { return Ok(None) };
+        if name.len() > MAX_SITE_BYTES {
+            return Err(bad(
+                "TIERCE_SITE",
+                &name,
+                &format!("a name of at most {MAX_SITE_BYTES} bytes"),
+            ));
+        }
+        Ok(Some(name.trim().to_owned()).filter(|name| !name.is_empty()))
+    }
+
     pub fn settings(&self, options: Options) -> Result<Settings> {
         let iface = options.iface.or_else(|| self.text("TIERCE_IFACE"));
         let filter = options.log.or_else(|| self.text("TIERCE_LOG"));
-        let wire = |text: &str| {
-            Wire::ALL.into_iter().find(|wire| wire.to_string().eq_ignore_ascii_case(text))
+        let wire = self.wire("TIERCE_WIRE", options.wire)?.unwrap_or_default();
+        let site_wire = self.wire("TIERCE_SITE_WIRE", options.site_wire)?.unwrap_or(wire);
+        let cards = |text: String| {
+            interface::find_each(&text).map_err(|expected| bad("TIERCE_IFACE", &text, &expected))
         };
         Ok(Settings {
-            interface: iface
-                .map(|text| {
-                    interface::find(&text).map_err(|expected| bad("TIERCE_IFACE", &text, &expected))
-                })
-                .transpose()?,
+            cards: iface.map(cards).transpose()?.unwrap_or_default(),
+            site: self.site(options.site)?,
             timeout: self.call_timeout(options.timeout)?,
             peer_timeout: self.timeout("TIERCE_PEER_TIMEOUT", options.peer_timeout, 30)?,
             token: options.token.or_else(|| self.text("TIERCE_TOKEN")).unwrap_or_default(),
-            wire: match options.wire {
-                Some(wire) => wire,
-                None => {
-                    self.parsed("TIERCE_WIRE", "exact, bf16 or int8", wire)?.unwrap_or_default()
-                }
-            },
+            wires: Wires { inside: wire, between: site_wire },
             trace: options.trace.or_else(|| self.text("TIERCE_TRACE").map(PathBuf::from)),
             log: log::dispatch(filter.as_deref())
                 .ok_or_else(|| bad("TIERCE_LOG", &filter.unwrap_or_default(), log::EXPECTED))?,
@@ -181,7 +201,8 @@ mod tests {
             ("MASTER_ADDR=a:80", "MASTER_ADDR is \"a:80\""),
             ("MASTER_PORT=65536", "MASTER_PORT is \"65536\""),
             ("MASTER_PORT=0", "MASTER_PORT is \"0\""),
-            ("TIERCE_WIRE=fp8", "TIERCE_WIRE is \"fp8\": expected exact, bf16 or int8"),
+            ("TIERCE_WIRE=fp8", "TIERCE_WIRE is \"fp8\": expected exact, bf16, int8 or int8-all"),
+            ("TIERCE_SITE_WIRE=fp8", "TIERCE_SITE_WIRE is \"fp8\": expected exact"),
             ("TIERCE_PORT=0", "TIERCE_PORT is \"0\""),
             ("TIERCE_TIMEOUT=nan", "TIERCE_TIMEOUT is \"nan\""),
             ("TIERCE_PEER_TIMEOUT=-3", "TIERCE_PEER_TIMEOUT is \"-3\""),
@@ -228,7 +249,7 @@ mod tests {
                          TIERCE_LOG=Debug,TIERCE_IFACE=127.0.0.0/8,TORCHELASTIC_USE_AGENT_STORE=True";
         let (rank, world_size, root_address, settings) = read(variables).unwrap();
         assert_eq!((rank, world_size, settings.timeout), (Rank(1), 2, FOR_EVER));
-        assert_eq!(settings.interface, Some([127, 0, 0, 1].into()));
+        assert_eq!(settings.cards, [IpAddr::from([127, 0, 0, 1])]);
         assert!(
             matches!(root_address, RootAddress::Master(host, 29501) if host == Host::localhost())
         );

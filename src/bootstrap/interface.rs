@@ -4,6 +4,8 @@ use crate::error::listed;
 use ipnet::IpNet;
 use std::net::{IpAddr, UdpSocket};
 
+const MAX_CARDS: usize = 32;
+
 /// This machine's addresses: loopback, the one that routes outwards, and then the others.
 pub(crate) fn all() -> Vec<IpAddr> {
     // Connecting a datagram socket sends nothing. The address is one kept for documentation.
@@ -19,8 +21,30 @@ pub(crate) fn all() -> Vec<IpAddr> {
     addresses
 }
 
-/// Fails with a description of what would have been understood.
-pub(crate) fn find(text: &str) -> Result<IpAddr, String> {
+/// The address of each card in a list with commas. Fails with what would have been understood.
+pub(crate) fn find_each(list: &str) -> Result<Vec<IpAddr>, String> {
+    let entries: Vec<_> = list.split(',').map(str::trim).collect();
+    if entries.len() > MAX_CARDS {
+        return Err(format!("at most {MAX_CARDS} cards, and not {}", entries.len()));
+    }
+    let mut addresses = Vec::new();
+    for entry in &entries {
+        let in_list = |expected| {
+            if entries.len() > 1 { format!("{entry:?} to be {expected}") } else { expected }
+        };
+        let address = find(entry).map_err(in_list)?;
+        if let Some(first) = addresses.iter().position(|&earlier| earlier == address) {
+            return Err(format!(
+                "each card once, but {:?} and {entry:?} are both {address}",
+                entries[first]
+            ));
+        }
+        addresses.push(address);
+    }
+    Ok(addresses)
+}
+
+fn find(text: &str) -> Result<IpAddr, String> {
     // All of 127.0.0.0/8 is local though no interface lists it, so the kernel is asked.
     let literal = text.trim_matches(['[', ']']).parse::<IpAddr>().ok().map(|ip| ip.to_canonical());
     if let Some(ip) = literal.filter(|&ip| !ip.is_unspecified() && UdpSocket::bind((ip, 0)).is_ok())

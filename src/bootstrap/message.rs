@@ -22,6 +22,8 @@ pub(crate) enum Purpose {
     Follow,
     /// Carries the frames of every context, in both directions.
     Link,
+    /// Carries more of the caller's frames, for a link that exists.
+    Flow,
     /// Fetches the node's shared memory.
     Memory,
     /// Asks what the other process is waiting for.
@@ -35,6 +37,8 @@ pub(crate) enum Purpose {
 pub(crate) enum Reply {
     Welcome,
     AddressTable(AddressTable),
+    /// Comes before the table. The applicant answers which of these is nearest, and how near.
+    Measure(Probe),
     /// The called process is calling too, and its connection is the one that will be used.
     Crossed,
     /// The answer to an inquiry, in words that follow the process's name.
@@ -42,6 +46,13 @@ pub(crate) enum Reply {
     /// The job that holds this port is ending.
     Later,
     Refused(Refusal),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Probe {
+    pub targets: Vec<SocketAddr>,
+    /// How long to wait for each connection.
+    pub patience: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -76,6 +87,11 @@ pub(crate) struct Applicant {
     pub address: SocketAddr,
     /// Whether `address` is a guess, to be replaced by the one at which other machines found rank 0.
     pub provisional: bool,
+    /// Where it listens on its other cards.
+    pub more_cards: Vec<SocketAddr>,
+    pub site: Option<String>,
+    /// To rank 0.
+    pub round_trip: Duration,
     pub machine: Machine,
     pub unix_name: u64,
     /// How much longer it will wait.
@@ -88,20 +104,54 @@ pub(crate) struct AddressTable {
     /// By process.
     pub peers: Vec<Peer>,
     pub peer_timeout: Duration,
+    pub round_trips: RoundTrips,
+}
+
+/// What is usual between the nodes of a site, and the longest between sites.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct RoundTrips {
+    pub inside: Duration,
+    pub between: Duration,
 }
 
 /// Where a process is.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Peer {
     pub address: SocketAddr,
+    pub more_cards: Vec<SocketAddr>,
+    /// Sites are numbered in the order of their first ranks.
+    pub site: usize,
     /// Ranks with the same IP address and the same domain share memory.
     pub memory_domain: u64,
-    /// Whether its machine has fewer cores than ranks.
-    pub is_oversubscribed: bool,
+    /// On its machine.
+    pub cores_per_rank: f32,
     pub unix_name: u64,
 }
 
 impl Peer {
+    /// A process that has its machine to itself.
+    pub(crate) fn at(address: SocketAddr) -> Self {
+        Self {
+            address,
+            more_cards: Vec::new(),
+            site: 0,
+            memory_domain: 0,
+            cores_per_rank: 1.0,
+            unix_name: 0,
+        }
+    }
+
+    pub(crate) fn card_count(&self) -> usize {
+        1 + self.more_cards.len()
+    }
+
+    /// Past its last card, the numbers start again.
+    pub(crate) fn card(&self, number: usize) -> SocketAddr {
+        (number % self.card_count())
+            .checked_sub(1)
+            .map_or(self.address, |index| self.more_cards[index])
+    }
+
     /// Equal for the ranks that share memory.
     pub(crate) fn memory_key(&self) -> impl Eq + std::hash::Hash + use<> {
         (self.address.ip(), self.memory_domain)

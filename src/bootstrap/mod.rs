@@ -7,12 +7,16 @@ mod log;
 mod machine;
 mod message;
 mod options;
+mod probing;
 mod rendezvous;
 mod root;
+mod sites;
 
 pub(crate) use environment::{Environment, FOR_EVER};
 pub(crate) use interface::all as all_addresses;
-pub(crate) use message::{AddressTable, Applicant, Hello, Peer, Purpose, Refusal, Reply};
+pub(crate) use message::{
+    AddressTable, Applicant, Hello, Peer, Purpose, Refusal, Reply, RoundTrips,
+};
 pub use options::Options;
 pub(crate) use rendezvous::{Formed, Invitation, RootAddress};
 #[cfg(any(test, fuzzing))]

@@ -16,9 +16,13 @@ use std::{fmt, path::PathBuf, time::Duration};
 pub struct Options {
     /// The GPU's number among the visible ones. See [`device`](crate::HeterParallelContext::device).
     pub device: Option<usize>,
-    /// `TIERCE_IFACE`: the interface, address or CIDR block at which this rank is reached. By
-    /// default, the address that routes to rank 0.
+    /// `TIERCE_IFACE`: the interface, address or CIDR block at which this rank is reached, or a list of
+    /// them with commas. All of those carry data, and the first names the node. By default, the
+    /// address that routes to rank 0.
     pub iface: Option<String>,
+    /// `TIERCE_SITE`: the name of this node's site. Ranks with one name are near each other. By
+    /// default, sites are found by measuring.
+    pub site: Option<String>,
     /// `TIERCE_PORT`: where rank 0 listens. By default `MASTER_PORT`, or the port after it under
     /// `torchrun`, which holds that one.
     pub port: Option<u16>,
@@ -30,8 +34,10 @@ pub struct Options {
     pub peer_timeout: Option<Duration>,
     /// `TIERCE_TOKEN`: the job's secret, which every connection must prove.
     pub token: Option<String>,
-    /// `TIERCE_WIRE`: how large sums and means of `f32` travel between nodes. Exact by default.
+    /// `TIERCE_WIRE`: how large sums and means travel between nodes. Exact by default.
     pub wire: Option<Wire>,
+    /// `TIERCE_SITE_WIRE`: how they travel between sites. By default, as between other nodes.
+    pub site_wire: Option<Wire>,
     /// `TIERCE_TRACE`: a folder for a timeline of all ranks' calls. None by default.
     pub trace: Option<PathBuf>,
     /// `TIERCE_LOG`: what goes to standard error, such as `debug` or `tierce::control=info`. By
@@ -45,7 +51,9 @@ impl fmt::Debug for Options {
         f.debug_struct("Options")
             .field("device", &self.device)
             .field("wire", &self.wire)
+            .field("site_wire", &self.site_wire)
             .field("iface", &self.iface)
+            .field("site", &self.site)
             .field("port", &self.port)
             .field("timeout", &self.timeout)
             .field("peer_timeout", &self.peer_timeout)

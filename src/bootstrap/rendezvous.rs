@@ -3,7 +3,9 @@
 use super::{
     machine::Machine,
     message::{AddressTable, Applicant, Hello, Refusal, Reply},
+    probing::{find_nearest, measure_sites},
     root::Root,
+    sites::{Claim, Finder},
 };
 use crate::{
     error::{Error, Result},
@@ -39,6 +41,9 @@ pub(crate) struct Invitation {
     pub root_address: RootAddress,
     /// The address to advertise, if the user chose one.
     pub interface: Option<IpAddr>,
+    /// The addresses of the other cards that carry data.
+    pub more_cards: Vec<IpAddr>,
+    pub site: Option<String>,
     pub timeout: Duration,
     pub peer_timeout: Duration,
 }
@@ -79,6 +84,8 @@ impl Invitation {
         let (sender, mut arrivals) = mpsc::channel(64);
         let (listener, address, provisional) = self.listen()?;
         tokio::spawn(self.token.clone().admit(listener, sender.clone()));
+        let more_cards = self.more_cards.iter().map(|&card| self.listen_on_card(card, &sender));
+        let more_cards = more_cards.collect::<Result<_>>()?;
         listening(address.port());
         let unix_name = random();
         let unix = unix_address(unix_name).and_then(|address| Socket::listen(&address));
@@ -95,6 +102,9 @@ impl Invitation {
             },
             address,
             provisional,
+            more_cards,
+            site: self.site.clone(),
+            round_trip: Duration::ZERO,
             machine,
             unix_name,
             patience: self.timeout,
@@ -151,6 +161,20 @@ impl Invitation {
         Ok((listener, address, known.is_none()))
     }
 
+    fn listen_on_card(
+        &self,
+        card: IpAddr,
+        arrivals: &mpsc::Sender<(Socket, Hello)>,
+    ) -> Result<SocketAddr> {
+        let mut address = SocketAddr::new(card, 0);
+        let listener = Socket::listen(&address.into()).map_err(|cause| {
+            Error::join(format!("{} cannot listen on {card}: {cause}", self.rank))
+        })?;
+        address.set_port(listener.local_address().map_or(0, |bound| bound.port()));
+        tokio::spawn(self.token.clone().admit(listener, arrivals.clone()));
+        Ok(address)
+    }
+
     async fn serve_as_root(
         &self,
         mut root: Root,
@@ -158,23 +182,20 @@ impl Invitation {
         deadline: Instant,
     ) -> Result<(AddressTable, HashMap<Rank, u64>)> {
         let mut clients = HashMap::<Rank, Client>::new();
-        let refusal = self.fill(&mut root, &mut clients, arrivals, deadline).await.err();
-        let table =
-            AddressTable { job: random(), peers: root.peers(), peer_timeout: self.peer_timeout };
+        let table = match self.fill(&mut root, &mut clients, arrivals, deadline).await {
+            Ok(()) => self.make_table(&root, &clients).await,
+            Err(refusal) => Err(refusal),
+        };
         let mut reply = Vec::new();
-        encode(
-            &refusal.clone().map_or_else(|| Reply::AddressTable(table.clone()), Reply::Refused),
-            &mut reply,
-        );
+        encode(&table.clone().map_or_else(Reply::Refused, Reply::AddressTable), &mut reply);
         for client in clients.values() {
             // A client that has died since will be missed as any member would.
             let _ = timeout_at(Instant::now() + GRACE, client.socket.write_all(&reply)).await;
         }
-        let Some(refusal) = refusal else {
-            return Ok((
-                table,
-                clients.iter().map(|(&rank, client)| (rank, client.process)).collect(),
-            ));
+        let processes = clients.iter().map(|(&rank, client)| (rank, client.process));
+        let refusal = match table {
+            Ok(table) => return Ok((table, processes.collect())),
+            Err(refusal) => refusal,
         };
         if let Refusal::Conflict(..) = refusal {
             let leave = Instant::now() + LINGER;
@@ -183,6 +204,23 @@ impl Invitation {
             }
         }
         Err(refusal.into())
+    }
+
+    async fn make_table(
+        &self,
+        root: &Root,
+        clients: &HashMap<Rank, Client>,
+    ) -> Result<AddressTable, Refusal> {
+        let mut peers = root.peers();
+        let claim = |rank| {
+            let applicant = root.applicant(rank).expect("nobody is missing");
+            Claim { site: applicant.site.as_deref(), round_trip: applicant.round_trip }
+        };
+        let mut finder = Finder::new(&peers, claim)?;
+        measure_sites(&mut finder, &peers, |rank| &clients[&rank].socket).await;
+        let round_trips = finder.assign(&mut peers);
+        log_aside!(DEBUG, "{}", finder.explain(&peers));
+        Ok(AddressTable { job: random(), peers, peer_timeout: self.peer_timeout, round_trips })
     }
 
     /// Admits applicants until none is missing, or until the first of them runs out of patience.
@@ -317,6 +355,7 @@ impl Invitation {
             .map_err(|cause| io::Error::other(format!("MASTER_ADDR does not resolve: {cause}")))?;
         let socket = self.token.call(&SocketAddr::new(ip, port).into()).await?;
         let mut me = me.clone();
+        me.round_trip = socket.least_round_trip().unwrap_or_default();
         me.patience = deadline.saturating_duration_since(Instant::now());
         if let Some(route) =
             socket.local_address().map(|local| local.ip()).filter(|_| me.provisional)
@@ -327,7 +366,12 @@ impl Invitation {
             }
         }
         socket.send(&Hello::Join(Box::new(me))).await?;
-        Ok(socket.receive(&mut Vec::new()).await?)
+        loop {
+            match socket.receive(&mut Vec::new()).await? {
+                Reply::Measure(probe) => socket.send(&find_nearest(probe).await).await?,
+                reply => return Ok(reply),
+            }
+        }
     }
 }
 

@@ -57,7 +57,7 @@ impl Root {
         &self.own
     }
 
-    fn applicant(&self, rank: Rank) -> Option<&Applicant> {
+    pub fn applicant(&self, rank: Rank) -> Option<&Applicant> {
         if rank.0 == 0 {
             Some(&self.own)
         } else {
@@ -117,7 +117,7 @@ impl Root {
         Refusal::Missing(self.missing().collect(), text)
     }
 
-    /// Everyone's place, once nobody is missing.
+    /// Everyone's place, once nobody is missing. Sites have yet to be found.
     pub fn peers(&self) -> Vec<Peer> {
         let everyone = || (0..self.clients.len()).filter_map(|rank| self.applicant(Rank(rank)));
         let mut machines = HashMap::<u64, (usize, HashSet<u16>)>::new();
@@ -128,15 +128,17 @@ impl Root {
         }
         let root_ip = self.root_ip();
         let peer = |applicant: &Applicant| {
-            let Applicant { mut address, machine, unix_name, .. } = applicant.clone();
+            let Applicant { mut address, more_cards, machine, unix_name, .. } = applicant.clone();
             if applicant.provisional && (!root_ip.is_loopback() || address.ip().is_unspecified()) {
                 address.set_ip(root_ip);
             }
             let (ranks, cores) = &machines[&machine.kernel];
             Peer {
                 address,
+                more_cards,
+                site: 0,
                 memory_domain: machine.memory_domain,
-                is_oversubscribed: *ranks > cores.len(),
+                cores_per_rank: cores.len() as f32 / *ranks as f32,
                 unix_name,
             }
         };
@@ -170,6 +172,9 @@ mod tests {
                 endpoints: Vec::new(),
                 address: (ip, 1).into(),
                 provisional: ip.is_loopback() || ip.is_unspecified(),
+                more_cards: Vec::new(),
+                site: None,
+                round_trip: Duration::ZERO,
                 machine: Default::default(),
                 unix_name: 0,
                 patience: Duration::ZERO,

@@ -1,7 +1,10 @@
 //! What the rest of the process asks of the control thread.
 
 use super::{message::AbortRecord, watch::Watch};
-use crate::topology::{ContextId, ProcessId};
+use crate::{
+    topology::{ContextId, ProcessId},
+    transport::FlowNews,
+};
 use std::{
     sync::{Arc, mpsc::Sender},
     time::Duration,
@@ -13,6 +16,8 @@ pub(super) enum Command {
     /// Closes every context, and then drops the sender.
     Leave(Sender<()>),
     Connect(ProcessId),
+    /// From the link to this process.
+    Flows(ProcessId, FlowNews),
     Propose(AbortRecord),
     /// Logs who is missing from the call with this number, which has waited so long.
     WarnOfCall(ContextId, u64, Duration),

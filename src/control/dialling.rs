@@ -29,23 +29,47 @@ pub(super) async fn dial(
     peer: ProcessId,
     purpose: Purpose,
 ) -> Dialled {
+    dial_on_card(token, table, me, peer, purpose, 0).await
+}
+
+/// For a further flow of a link, between the cards with this number.
+pub(super) async fn dial_flow(
+    token: &Token,
+    table: &AddressTable,
+    me: ProcessId,
+    peer: ProcessId,
+    card: usize,
+) -> Dialled {
+    dial_on_card(token, table, me, peer, Purpose::Flow, card).await
+}
+
+async fn dial_on_card(
+    token: &Token,
+    table: &AddressTable,
+    me: ProcessId,
+    peer: ProcessId,
+    purpose: Purpose,
+    card: usize,
+) -> Dialled {
     let entry = &table.peers[peer.0];
+    let own = &table.peers[me.0];
+    let source = (!card.is_multiple_of(own.card_count())).then(|| own.card(card).ip());
     let hello = Hello::Member { job: table.job, process: me, purpose };
     let attempts = async {
         let address = match purpose {
             Purpose::Memory => unix_address(entry.unix_name)?,
-            _ => entry.address.into(),
+            _ => entry.card(card).into(),
         };
         let mut attempts = 0u32;
         loop {
             attempts += 1;
-            match token.ask(&address, &hello).await {
+            match token.ask_from(source, &address, &hello).await {
                 Ok((socket, Reply::Welcome)) => return Ok(Dialled::Connected(socket)),
                 Ok((_, Reply::Crossed)) => return Ok(Dialled::Crossed),
                 Ok(_) => return Err(io::Error::other("another job holds its port").into()),
                 Err(Failure::Io(cause)) if !is_final(&cause) => {
                     if attempts.is_power_of_two() {
-                        log_aside!(DEBUG, "calling {} again, after: {cause}", entry.address);
+                        log_aside!(DEBUG, "calling {} again, after: {cause}", entry.card(card));
                     }
                     sleep(Duration::from_millis(10)).await;
                 }

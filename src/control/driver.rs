@@ -4,6 +4,7 @@ use super::{
     command::Command,
     diagnosis::absentees,
     dialling::{Dialled, dial, exits_soon, has_exited},
+    flows::Flows,
     inquiry,
     message::{AbortRecord, Cause, Loss, Status},
     protocol::{Calls, Input, Output, Protocol, TICK},
@@ -52,6 +53,7 @@ impl Calls for HashMap<ContextId, Arc<Watch>> {
 struct Driver {
     shared: Arc<Shared>,
     token: Token,
+    flows: Flows,
     me: ProcessId,
     /// What this process joined with.
     application: Applicant,
@@ -82,6 +84,7 @@ pub(super) async fn drive(
     let watches = HashMap::new();
     let mut driver = Driver {
         protocol: Protocol::new(me, shared.table.peers.len(), shared.table.peer_timeout, &watches),
+        flows: Flows::new(shared.clone(), token.clone()),
         shared,
         token,
         me,
@@ -214,6 +217,7 @@ impl Driver {
                 }
             }
             Command::Connect(peer) => self.dial(Purpose::Link, peer),
+            Command::Flows(peer, news) => self.flows.hear(peer, news),
             Command::Propose(record) => self.handle(Input::Propose(record)),
             Command::WarnOfCall(context, from_call, waited) => {
                 let cause = Cause::stalled(self.me, waited);
@@ -284,6 +288,7 @@ impl Driver {
                 reply(Reply::Welcome);
                 self.connected(peer, socket);
             }
+            Purpose::Flow => self.flows.accept(peer, socket),
             Purpose::Memory => {
                 reply(Reply::Welcome);
                 // Without memory, this process has already failed the join for everyone.
@@ -353,6 +358,7 @@ impl Driver {
             (Purpose::Follow, Dialled::Refused(_)) => self.handle(Input::LeaderClosed(peer)),
             // The protocol counts a leader's silence by itself.
             (Purpose::Follow, _) => {}
+            (Purpose::Flow, _) => unreachable!("`Flows` waits for its own calls"),
             (Purpose::Link, _) if links.is_connected(peer) => {}
             (_, Dialled::Silent) => self.handle(Input::Accuse(peer)),
             (Purpose::Ping | Purpose::Inquiry, _) => drop(self.pinged.remove(&peer)),
@@ -385,7 +391,7 @@ impl Driver {
     fn connected(&self, peer: ProcessId, socket: Socket) {
         let address = self.shared.table.peers[peer.0].address;
         log_aside!(DEBUG, "linked to rank {} ({address}) over TCP: they share no memory", peer.0);
-        self.shared.links.connected(peer, Ok(socket.into_descriptor()));
+        self.shared.links.connected(peer, Ok((socket.into_descriptor(), self.flows.path_to(peer))));
     }
 
     /// A process that is gone will never make the link that it has promised.

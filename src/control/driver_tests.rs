@@ -22,6 +22,8 @@ fn running_job(token: &Token) -> [Arc<Job>; 2] {
     let port = reservation.local_addr().unwrap().as_socket().unwrap().port();
     let join = |rank| {
         let invitation = Invitation {
+            more_cards: Vec::new(),
+            site: None,
             identity: String::new(),
             token: token.clone(),
             rank: Rank(rank),

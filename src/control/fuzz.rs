@@ -26,7 +26,12 @@ impl Calls for Status {
 pub fn control_messages(bytes: &[u8]) {
     let status = Status::default();
     let members = [0, 1, 2].map(ProcessId);
-    let table = AddressTable { job: 0, peers: Vec::new(), peer_timeout: 50 * TICK };
+    let table = AddressTable {
+        job: 0,
+        peers: Vec::new(),
+        peer_timeout: 50 * TICK,
+        round_trips: Default::default(),
+    };
     let mut protocols =
         [0, 1].map(|me| Protocol::new(ProcessId(me), 3, table.peer_timeout, &status));
     let mut give = |me: usize, input| {

@@ -4,15 +4,16 @@ use super::{
     command::Command,
     driver::drive,
     exit_hook,
+    flows::MAX_FLOWS,
     hook::{Hook, spawn_background},
     shared::Shared,
 };
 use crate::{
-    bootstrap::{AddressTable, Invitation, Peer},
+    bootstrap::{AddressTable, Invitation, Peer, RoundTrips},
     error::{Error, Result},
     net::random,
     observe::Trace,
-    topology::ProcessId,
+    topology::{Estimates, MAX_RANKS, NodeSet, ProcessId, Speed},
     transport::Links,
 };
 use rustix::process::{Resource, getrlimit, setrlimit};
@@ -50,10 +51,14 @@ impl Job {
         mut listening: impl FnMut(u16) -> Result<()>,
     ) -> Result<Arc<Self>> {
         if invitation.world_size == 1 {
-            let address = (Ipv4Addr::LOCALHOST, 0).into();
-            let only = Peer { address, memory_domain: 0, is_oversubscribed: false, unix_name: 0 };
+            let only = Peer::at((Ipv4Addr::LOCALHOST, 0).into());
             let peer_timeout = invitation.peer_timeout;
-            let table = AddressTable { job: random(), peers: vec![only], peer_timeout };
+            let table = AddressTable {
+                job: random(),
+                peers: vec![only],
+                peer_timeout,
+                round_trips: RoundTrips::default(),
+            };
             return Ok(Self::new(Shared::new(ProcessId(0), table, None)?, log, None));
         }
         make_room_for(invitation.world_size);
@@ -101,6 +106,23 @@ impl Job {
 
     pub(crate) fn peer(&self, process: ProcessId) -> &Peer {
         &self.shared.table.peers[process.0]
+    }
+
+    /// What joining has shown of the network between these processes.
+    pub(crate) fn estimates<'a>(&self, peers: impl Iterator<Item = &'a Peer>) -> Estimates {
+        let RoundTrips { inside, between } = self.shared.table.round_trips;
+        let speed = |round_trip: Duration| Speed {
+            latency: round_trip.as_secs_f64() / 2.0,
+            bandwidth: None,
+        };
+        let cores_per_rank = peers.map(|peer| peer.cores_per_rank).fold(1.0, f32::min);
+        Estimates {
+            inside: speed(inside),
+            between: speed(between),
+            measured_bytes: 0,
+            slow_nodes: NodeSet::EMPTY,
+            ranks_per_core: f64::from(cores_per_rank).recip().min(MAX_RANKS as f64),
+        }
     }
 
     pub(crate) fn peer_timeout(&self) -> Duration {
@@ -208,7 +230,7 @@ fn serve(
 /// process briefly holds another to each of its neighbours.
 fn make_room_for(world_size: usize) {
     let mut limit = getrlimit(Resource::Nofile);
-    let needed = 4 * world_size as u64 + 256;
+    let needed = 4 * world_size as u64 + 256 + 2 * MAX_FLOWS as u64;
     if limit.current.is_some_and(|current| current < needed) {
         limit.current = Some(limit.maximum.map_or(needed, |maximum| maximum.min(needed)));
         // If this fails, the call that runs out of descriptors says so.

@@ -10,6 +10,7 @@ mod driver;
 #[cfg(test)]
 mod driver_tests;
 mod exit_hook;
+mod flows;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod hook;

@@ -48,7 +48,7 @@ impl Shared {
         }
         let dialler = commands.clone();
         let dial = move |peer| _ = send(dialler.as_ref(), Command::Connect(peer));
-        let links = Links::new(me, &layout, table.peers[me.0].is_oversubscribed, dial)
+        let links = Links::new(me, &layout, table.peers[me.0].cores_per_rank, dial)
             .map_err(|cause| Error::system("make the descriptors that calls sleep on", cause))?;
         Ok(Arc::new(Self {
             gone: table.peers.iter().map(|_| AtomicBool::new(false)).collect(),

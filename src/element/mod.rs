@@ -2,6 +2,7 @@
 
 mod convert;
 mod copy;
+mod encoding;
 mod isa;
 mod loops;
 mod reducer;
@@ -12,8 +13,10 @@ mod types;
 mod wire;
 
 pub(crate) use copy::copy;
+pub(crate) use encoding::{Encoding, Encodings};
 pub(crate) use reducer::{Reduce, Reducer};
 pub(crate) use scale::scale;
 pub(crate) use types::Bytes;
 pub use types::{DType, Element, ReduceOp};
+pub(crate) use wire::Wires;
 pub use wire::{Reduction, Wire};

@@ -9,13 +9,14 @@ use super::{
 use crate::{
     algorithms::{Algorithm, Planner, select},
     element::Reduce,
-    op::{Fault, Round, Shape, Shares, Task, Trouble},
-    topology::{Rank, Topology},
+    op::{Fault, Rounds, Shape, Shares, Task, Trouble},
+    topology::{Estimates, Rank, Topology},
     transport::Channel,
 };
 
 pub(super) struct Call<'a, C> {
     pub topology: &'a Topology,
+    pub estimates: Estimates,
     pub channel: &'a C,
     pub steps: &'a mut StepMemory,
 }
@@ -27,7 +28,7 @@ impl<'a, C: Channel> Call<'a, C> {
         'a: 'b,
     {
         let Self { topology, channel, .. } = *self;
-        Performer { topology, channel, reducer: &task.reducer, wire: task.wire }
+        Performer { topology, channel, reducer: &task.reducer, encodings: task.encodings }
     }
 
     pub async fn run(
@@ -37,32 +38,34 @@ impl<'a, C: Channel> Call<'a, C> {
         output: &mut [u8],
     ) -> Result<(), Fault> {
         let algorithm = self.agree(task).await?;
-        for round in task.rounds(self.topology) {
-            self.round(task, algorithm, round, input, output).await?;
-        }
-        Ok(())
+        self.rounds(task, &algorithm, task.all_rounds(self.topology), input, output).await
+    }
+
+    #[inline]
+    pub fn select<R>(&self, task: &Task<'_, R>) -> Algorithm {
+        select(self.topology, &self.estimates, task)
     }
 
     /// Comes before the rounds. It chooses their algorithm, and has a barrier if that needs one.
     pub async fn agree<R>(&mut self, task: &Task<'_, R>) -> Result<Algorithm, Fault> {
-        let algorithm = select(self.topology, task);
+        let algorithm = self.select(task);
         if algorithm.needs_barrier(task) {
             let barrier = Task::barrier();
-            let algorithm = select(self.topology, &barrier);
-            self.round(&barrier, algorithm, barrier.round(0, 0), &[], &mut []).await?;
+            let round = barrier.all_rounds(self.topology);
+            self.rounds(&barrier, &self.select(&barrier), round, &[], &mut []).await?;
         }
         Ok(algorithm)
     }
 
-    pub async fn round(
+    pub async fn rounds(
         &mut self,
         task: &Task<'_, impl Reduce>,
-        algorithm: Algorithm,
-        round: Round<'_>,
+        algorithm: &Algorithm,
+        rounds: Rounds<'_>,
         input: &[u8],
         output: &mut [u8],
     ) -> Result<(), Fault> {
-        let planner = algorithm.planner(self.topology, round);
+        let planner = algorithm.planner(self.topology, rounds);
         let performer = self.performer(task);
         if planner.pipeline().chunks > 1 {
             let mut executor = Executor::new(performer, &planner, self.steps, algorithm.stages());
@@ -75,9 +78,11 @@ impl<'a, C: Channel> Call<'a, C> {
         // every call, and first the join, makes room for any of those.
         sequence.reserve(2 * self.topology.ranks_here().len() + 1);
         room(&mut buffers.partial, self.topology.sizes.short);
-        planner.plan(0, |_, action| sequence.push(action));
-        buffers.is_encoded = false;
-        room(&mut buffers.scratch, planner.scratch_bytes());
+        planner.plan(0, |_, action| {
+            performer.prepare(action);
+            sequence.push(action);
+        });
+        buffers.prepare(&planner);
         let mut actions = &sequence[..];
         retry(|| poll_in_sequence(&performer, &mut actions, &mut memory, buffers)).await
     }

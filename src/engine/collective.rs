@@ -5,16 +5,19 @@ use super::{
     call::Call,
     communicator::Communicator,
     device::DeviceCall,
+    estimator::Ticket,
     poll::{poll, retry},
     supervision::{Limit, Supervisor},
+    survey::{Observations, survey},
     workspace::Workspace,
 };
 use crate::{
-    algorithms::select,
+    algorithms::Algorithm,
     control::Settlement,
     error::{Error, Result},
     op::{Buffers, Fault, Kind, Op, Signature, Task},
     sync::lock,
+    topology::Rank,
     transport::{JobChannel, Pace},
 };
 use std::{
@@ -46,7 +49,7 @@ impl Communicator {
         }
         let Op { kind, mut buffers, timeout } = op;
         let mut workspace = self.resources.workspaces.take();
-        let Workspace { bounds, bucket, counts, steps } = &mut *workspace;
+        let Workspace { bounds, bucket, counts, rates, steps } = &mut *workspace;
         let (signature, mut task) = self.checker.check(kind, &buffers, bounds);
         let mut device = None;
         if buffers.is_on_device()
@@ -62,10 +65,19 @@ impl Communicator {
         let signature = if task.is_ok() { signature } else { signature.refused() };
         let channel = self.begin(signature, device.is_some(), turn);
         let start = self.membership.span_start();
-        if let (Ok(task), Some(logged)) = (&task, &self.logged) {
-            self.log_choice(&mut lock(logged), signature, task);
+        let estimates = self.estimator.initial;
+        let mut call = Call { topology: &self.topology, estimates, channel: &channel, steps };
+        let mut timed = None;
+        if let Ok(task) = &task {
+            if let Some(ticket) = self.estimator.admit(task) {
+                let work = self.estimate(&mut call, ticket, rates);
+                self.supervise(&channel, timeout, turn, pin!(work)).await?;
+                timed = self.estimator.begin(task).then_some(*task);
+            }
+            if let Some(logged) = &self.logged {
+                self.log_choice(&mut lock(logged), signature, &call.select(task));
+            }
         }
-        let mut call = Call { topology: &self.topology, channel: &channel, steps };
         let outcome = match (task, device) {
             (Ok(task), None) => {
                 let work = self.on_host(&mut call, kind, &task, buffers, bucket, counts);
@@ -77,6 +89,9 @@ impl Communicator {
             }
             (Err(reason), _) => Box::pin(self.refuse(&mut call, &reason, timeout, turn)).await,
         };
+        if let (Some(task), Ok(())) = (timed, &outcome) {
+            self.estimator.observe(&self.topology, &call.estimates, &task);
+        }
         if let Some(start) = start {
             self.membership.span(
                 "calls",
@@ -106,18 +121,55 @@ impl Communicator {
         channel
     }
 
-    /// The debug log hears of each distinct call once.
+    /// Gives the call the estimates that all ranks have for it, after a survey if one is due.
+    async fn estimate(
+        &self,
+        call: &mut Call<'_, JobChannel<'_>>,
+        ticket: Ticket,
+        figures: &mut Vec<f32>,
+    ) -> Result<(), Fault> {
+        call.estimates = self.estimator.estimates_for(ticket).await;
+        if !ticket.has_survey {
+            return Ok(());
+        }
+        let group = &self.membership.group;
+        let is_even = self.estimator.take_even_load();
+        let own = Observations {
+            call_bytes: ticket.measured_bytes,
+            call_bandwidth: self.estimator.take_bandwidth(),
+            link_rate: |peer: Rank| {
+                group.links.take_rate(group.members[peer.0]).filter(|_| is_even)
+            },
+        };
+        call.channel.is_metered.set(false);
+        survey(call, own, figures).await?;
+        call.channel.is_metered.set(true);
+        self.estimator.finish_survey(call.estimates);
+        if self.logged.is_some() {
+            let findings = call.estimates.describe(&self.topology.layout);
+            self.membership
+                .job
+                .log(|| tracing::debug!("{} plans for {findings}", self.topology.me));
+        }
+        Ok(())
+    }
+
+    /// The debug log hears of each distinct call once, and again if its algorithm changes.
     #[cold]
-    fn log_choice(&self, logged: &mut BTreeSet<Signature>, signature: Signature, task: &Task) {
-        if logged.len() < MAX_LOGGED && logged.insert(signature) {
-            let algorithm = select(&self.topology, task);
+    fn log_choice(
+        &self,
+        logged: &mut BTreeSet<(Signature, String)>,
+        signature: Signature,
+        algorithm: &Algorithm,
+    ) {
+        let choice = algorithm.describe(&self.topology.layout);
+        if logged.len() < MAX_LOGGED && logged.insert((signature, choice.clone())) {
             self.membership.job.log(|| {
                 tracing::debug!(
-                    "{} takes {algorithm:?} for {}{}, since {}",
+                    "{}'s {}{} takes {choice}",
                     self.topology.me,
                     signature.name(),
                     signature.arguments().map_or(String::new(), |text| format!(" on {text}")),
-                    algorithm.reason()
                 );
             });
         }

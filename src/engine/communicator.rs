@@ -2,13 +2,14 @@
 
 use super::{
     device::{DeviceBinding, Gpu},
+    estimator::Estimator,
     resources::Resources,
     turns::Turns,
 };
 use crate::{
     control::{Membership, Settlement},
     cuda::Gate,
-    element::Wire,
+    element::Wires,
     error::{Error, ErrorKind, Result},
     op::{Checker, Signature, Trouble},
     topology::{Layout, Rank, Sizes, Topology},
@@ -22,6 +23,7 @@ pub(super) struct Communicator {
     pub resources: Arc<Resources>,
     pub membership: Membership,
     pub topology: Topology,
+    pub estimator: Estimator,
     pub checker: Checker,
     pub turns: Turns,
     /// The error that every further collective gives.
@@ -31,7 +33,7 @@ pub(super) struct Communicator {
     /// Made by the first call on a device. The call in progress takes it out.
     pub gpu: Mutex<Option<Gpu>>,
     /// The calls whose algorithm has been logged, if the log wants to hear of that.
-    pub logged: Option<Mutex<BTreeSet<Signature>>>,
+    pub logged: Option<Mutex<BTreeSet<(Signature, String)>>>,
 }
 
 impl Communicator {
@@ -39,16 +41,26 @@ impl Communicator {
         resources: Arc<Resources>,
         membership: Membership,
         binding: DeviceBinding,
-        wire: Wire,
+        wires: Wires,
     ) -> Self {
         let job = &membership.job;
         let me = membership.group.rank_of(job.me()).expect("a process opens only its own contexts");
-        let layout = Layout::by_key(membership.members().iter().map(|&p| job.peer(p).memory_key()));
+        let peers = membership.members().iter().map(|&process| job.peer(process));
+        let layout = Layout::by_site(peers.clone().map(|peer| (peer.site, peer.memory_key())));
+        let crosses_network =
+            layout.node_count() > 1 && peers.clone().any(|peer| !peer.address.ip().is_loopback());
+        let estimator = Estimator::new(job.estimates(peers), crosses_network);
         let sizes = Sizes::of(&layout, job.links().fifo_bytes());
         let is_debugging = job.log(|| tracing::enabled!(tracing::Level::DEBUG));
         resources.messages().open(membership.id());
         Self {
-            checker: Checker { me, ranks: layout.world_size(), wire },
+            checker: Checker {
+                me,
+                ranks: layout.world_size(),
+                wires,
+                has_sites: layout.site_count() > 1,
+            },
+            estimator,
             topology: Topology { layout, sizes, me },
             resources,
             membership,

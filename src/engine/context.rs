@@ -17,12 +17,13 @@ use super::{
     worker::Worker,
 };
 use crate::{
+    algorithms::select,
     control::{Job, Membership, Settlement, spawn_background},
     cuda::{Gate, Region},
-    element::Wire,
+    element::Wires,
     error::{Error, Result},
     net::Origin,
-    op::{Buffers, Class, Kind, Op},
+    op::{Buffers, Class, Kind, Op, Shape, Shares, Task},
     topology::{ContextId, ProcessId, Rank},
     transport::{Pace, Waiter},
 };
@@ -92,23 +93,23 @@ impl Context {
         members: Arc<[ProcessId]>,
         timeout: Duration,
         binding: DeviceBinding,
-        wire: Wire,
+        wires: Wires,
     ) -> Result<Self> {
         let resources = engine.messages.resources.clone();
         let membership = Membership::open(resources.job.clone(), id, members, timeout)?;
-        let communicator = Arc::new(Communicator::new(resources, membership, binding, wire));
+        let communicator = Arc::new(Communicator::new(resources, membership, binding, wires));
         let context = Self { communicator, device_worker: Arc::default(), engine };
         context.membership().job.log(|| {
             let topology = &context.communicator.topology;
             let sizes = &topology.sizes;
             tracing::debug!(
-                "{} of {} takes chunks of {} bytes and a pipeline depth of {}, for {} sets of ranks that share memory, the largest of {}",
+                "{} of {} takes chunks of up to {} bytes, for {} sets of ranks that share memory, the largest of {}, at {} sites",
                 topology.me,
                 topology.world_size(),
                 sizes.chunk,
-                sizes.depth,
                 topology.layout.node_count(),
-                topology.layout.largest_node()
+                topology.layout.largest_node(),
+                topology.layout.site_count()
             );
         });
         context.run(Op { kind: &Kind::Join, buffers: Buffers::default(), timeout: None })?;
@@ -134,8 +135,27 @@ impl Context {
         self.communicator.topology.layout.node_count()
     }
 
-    pub(crate) fn wire(&self) -> Wire {
-        self.communicator.checker.wire
+    /// By rank.
+    pub(crate) fn sites(&self) -> Vec<usize> {
+        let layout = &self.communicator.topology.layout;
+        (0..layout.world_size()).map(|rank| layout.site_of(layout.node_of(Rank(rank)))).collect()
+    }
+
+    /// What calls are now planned for.
+    pub(crate) fn describe_estimates(&self) -> String {
+        let Communicator { estimator, topology, .. } = &*self.communicator;
+        estimator.current().describe(&topology.layout)
+    }
+
+    /// The algorithm that an exact allreduce of so many bytes would now take, and why.
+    pub(crate) fn describe_all_reduce(&self, bytes: usize) -> String {
+        let Communicator { estimator, topology, .. } = &*self.communicator;
+        let task = Task::moving(Shape::AllReduce, Shares::NONE, Shares::Whole(bytes));
+        select(topology, &estimator.current(), &task).describe(&topology.layout)
+    }
+
+    pub(crate) fn wires(&self) -> Wires {
+        self.communicator.checker.wires
     }
 
     pub(crate) fn binding(&self) -> &DeviceBinding {

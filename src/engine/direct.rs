@@ -6,7 +6,7 @@
 
 use super::communicator::Communicator;
 use crate::{
-    algorithms::{Algorithm, select},
+    algorithms::takes_one_frame,
     element::{Reduce, Reducer, Wire, copy},
     op::{Bounds, Collective, Kind, Op, Signature},
     topology::Rank,
@@ -108,8 +108,7 @@ impl Communicator {
     fn usual_path_agrees(&self, op: &Op, signature: Signature) -> bool {
         let mut bounds = Bounds::default();
         let (usual, task) = self.checker.check(op.kind, &op.buffers, &mut bounds);
-        usual == signature
-            && task.is_ok_and(|task| select(&self.topology, &task) == Algorithm::Direct)
+        usual == signature && task.is_ok_and(|task| takes_one_frame(&self.topology, &task))
     }
 
     #[inline(always)]

@@ -2,12 +2,13 @@
 
 use super::{
     performer::{Memory, Performer},
-    workspace::{Progress, Step, StepBuffers, StepMemory, room},
+    workspace::{Progress, Step, StepBuffers, StepMemory},
 };
 use crate::{
-    algorithms::{Action, Pipeline, Planner},
+    algorithms::{Action, Key, Pipeline, Planner, When},
     element::Reduce,
     op::Attempt,
+    topology::COALESCED_BYTES,
     transport::Channel,
 };
 use std::task::Poll;
@@ -15,6 +16,9 @@ use std::task::Poll;
 /// A poll goes round the queues at most this often. Its caller then wakes other processes, and
 /// sees an abort even while data flow.
 const STEPS_PER_POLL: usize = 8;
+
+/// Chunks this small are taken many at a time, so that those for one peer can share a packet.
+const SMALL_STEPS: usize = 32;
 
 /// Each is served in key order, and none holds up another.
 #[derive(Clone, Copy)]
@@ -54,6 +58,10 @@ pub(super) struct Executor<'a, C, R, P> {
     steps: &'a mut StepMemory,
     /// The chunks before this one have all their steps done.
     pub finished: usize,
+    /// The least key of the chunks that have yet to be planned, if there are any.
+    horizon: Option<Key>,
+    /// How many steps of a queue are tried in a row, at least.
+    least_steps: usize,
     /// The names of the stages in the timeline, and whether each has steps and has not yet ended.
     stages: [(&'static str, bool); 3],
 }
@@ -68,15 +76,25 @@ impl<'a, C: Channel, R: Reduce, P: Planner> Executor<'a, C, R, P> {
         // A failed call may have left anything here.
         steps.queues.iter_mut().for_each(|queue| queue.clear());
         steps.progress.clear();
-        steps.buffers.is_encoded = false;
-        room(&mut steps.buffers.scratch, planner.scratch_bytes());
+        steps.buffers.prepare(planner);
         // How full the queues get depends on timing, so they get all their room now.
         let pipeline = planner.pipeline();
-        steps.queues.iter_mut().for_each(|queue| queue.reserve(2 * pipeline.window));
+        let most_steps = 4 * (pipeline.window + performer.topology.layout.node_count());
+        steps.queues.iter_mut().for_each(|queue| queue.reserve(most_steps));
         steps.progress.reserve(pipeline.window);
         performer.channel.begin_round();
+        let least_steps = if planner.longest_frame() <= COALESCED_BYTES { SMALL_STEPS } else { 1 };
         let stages = stages.map(|name| (name, false));
-        Self { performer, planner, pipeline, steps, finished: 0, stages }
+        Self {
+            performer,
+            planner,
+            pipeline,
+            steps,
+            finished: 0,
+            horizon: None,
+            least_steps,
+            stages,
+        }
     }
 
     pub fn poll(&mut self, mut memory: Memory) -> Attempt {
@@ -87,7 +105,7 @@ impl<'a, C: Channel, R: Reduce, P: Planner> Executor<'a, C, R, P> {
             for (queue, is_stalled) in is_stalled.iter_mut().enumerate() {
                 // Taking all that has come before sending more keeps the bytes in flight in the cache.
                 let most = if queue >= Queue::FarReceives as usize { STEPS_PER_POLL } else { 1 };
-                for _ in 0..most {
+                for _ in 0..most.max(self.least_steps) {
                     let Some(step) = self.next_step(queue, &memory).filter(|_| !*is_stalled) else {
                         break;
                     };
@@ -132,7 +150,8 @@ impl<'a, C: Channel, R: Reduce, P: Planner> Executor<'a, C, R, P> {
         let chunk = self.planned();
         let topology = self.performer.topology;
         let mut index = 0;
-        self.planner.plan(chunk, |number, action| {
+        self.planner.plan(chunk, |when, action| {
+            self.performer.prepare(action);
             let (queue, stage) = match action {
                 Action::Send { to, .. } if !topology.is_near(to) => (Queue::FarSends, Some(1)),
                 Action::Send { .. } | Action::Multicast { .. } => (Queue::NearSends, Some(0)),
@@ -140,12 +159,14 @@ impl<'a, C: Channel, R: Reduce, P: Planner> Executor<'a, C, R, P> {
                     (Queue::NearReceives, Some(0))
                 }
                 Action::Fold { .. } => (Queue::NearReceives, Some(0)),
-                Action::Receive { .. } | Action::Merge { .. } => (Queue::FarReceives, Some(2)),
-                Action::Copy { .. } | Action::Clear(_) | Action::Quantize(_) => {
+                Action::Receive { .. } | Action::Merge { .. } | Action::Combine { .. } => {
+                    (Queue::FarReceives, Some(2))
+                }
+                Action::Copy { .. } | Action::Clear(_) | Action::Quantize { .. } => {
                     (Queue::Local, None)
                 }
             };
-            let key = self.pipeline.key(chunk, number);
+            let key = self.pipeline.key(chunk, when);
             self.steps.queues[queue as usize].push(Step { key, index, action });
             index += 1;
             if let Some(stage) = stage {
@@ -153,13 +174,15 @@ impl<'a, C: Channel, R: Reduce, P: Planner> Executor<'a, C, R, P> {
             }
         });
         self.steps.progress.push_back(Progress { done: 0, steps: index });
+        self.horizon =
+            (chunk + 1 < self.pipeline.chunks).then(|| self.pipeline.key(chunk + 1, When::FIRST));
     }
 
-    /// The first step of a queue, if it may be tried. No key of a chunk has a tick below the chunk's
-    /// number, so the step is surely the first once the chunks up to its tick have been planned.
+    /// The first step of a queue, if it may be tried. No chunk that has yet to be planned may have a
+    /// step that comes before it.
     fn next_step(&self, queue: usize, memory: &Memory) -> Option<Step> {
         let step = self.steps.queues[queue].peek()?;
-        let is_first = step.key.tick < self.planned() || self.planned() == self.pipeline.chunks;
+        let is_first = self.horizon.is_none_or(|horizon| step.key < horizon);
         let is_due = self.steps.progress[step.key.chunk - self.finished].done == step.index;
         (is_first && is_due && step.key.chunk < memory.ready_chunks).then_some(*step)
     }

@@ -2,13 +2,13 @@
 
 use super::messages::{Label, Receive, Send, Table, Transfer};
 use crate::{
-    element::{Bytes, DType, Wire},
+    element::{Bytes, DType, Encoding, Wire},
     net::Descriptor,
     op::{Signature, Trouble},
     topology::{ContextId, Layout, ProcessId, Rank},
-    transport::{Channel, Group, JobChannel, Links, Pace},
+    transport::{Channel, Group, JobChannel, Links, Pace, Path, Segment},
 };
-use bytemuck::Zeroable;
+use bytemuck::{Zeroable, bytes_of, pod_read_unaligned};
 use std::{io::Write, os::unix::net::UnixStream, sync::Arc, task::Poll};
 
 const PEER: ProcessId = ProcessId(1);
@@ -19,22 +19,26 @@ fn links_after(bytes: &[u8]) -> (Arc<Links>, UnixStream) {
     theirs.write_all(&bytes[..bytes.len().min(64 << 10)]).unwrap();
     theirs.shutdown(std::net::Shutdown::Write).unwrap();
     ours.set_nonblocking(true).unwrap();
-    let links = Links::new(ProcessId(0), &Layout::by_key(0..2), false, drop).unwrap();
-    links.connected(PEER, Ok(Descriptor::new(|| Ok(ours.into())).unwrap()));
+    let links = Links::new(ProcessId(0), &Layout::by_key(0..2), 1.0, drop).unwrap();
+    links.connected(
+        PEER,
+        Ok((Descriptor::new(|| Ok(ours.into())).unwrap(), Path { cards: 1, tell: Box::new(drop) })),
+    );
     (Arc::new(links), theirs)
 }
 
 /// Most bytes become zeros, so that contexts, ids and lengths are often valid.
 fn thinned(bytes: &[u8]) -> Vec<u8> {
-    let header = |seed: &[u8]| {
+    let segment = |(seed, number): (&[u8], u32)| {
         let mut header = [0; 40];
         for (&byte, place) in seed.iter().zip([36, 32, 8, 12, 16, 24, 38]) {
             header[place] = byte % if place == 36 { 10 } else { 2 };
         }
         header[36] = header[36].wrapping_add(seed[0] % 2 * 4);
-        header.into_iter().chain(std::iter::repeat_n(7, header[32].into()))
+        let len = header[32].into();
+        [bytes_of(&Segment::new(number, len, pod_read_unaligned(&header))), &vec![7; len]].concat()
     };
-    bytes.chunks(7).flat_map(header).collect()
+    bytes.chunks(7).zip(0..).flat_map(segment).collect()
 }
 
 /// As frames with their signatures, and as a payload in each wire format.
@@ -54,8 +58,9 @@ pub fn frames(bytes: &[u8]) {
         }
     }
     let len = bytes.len() / 8 * 4;
-    for wire in Wire::ALL {
-        wire.decode(&mut vec![0; len], &bytes[..wire.encoded_len(len)]);
+    let of_f32 = Wire::ALL.map(|wire| Encoding::new(wire, DType::F32));
+    for encoding in of_f32.into_iter().chain([DType::F16, DType::Bf16].map(Encoding::Int8)) {
+        encoding.decode(&mut vec![0; len], &bytes[..encoding.encoded_len(len)]);
     }
 }
 

@@ -11,6 +11,7 @@ mod completion;
 mod context;
 mod device;
 mod direct;
+mod estimator;
 mod executor;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
@@ -23,9 +24,12 @@ mod resources;
 mod schedule;
 #[cfg(test)]
 mod simulation;
+#[cfg(test)]
+mod speed_tests;
 mod started;
 mod started_messages;
 mod supervision;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod turns;

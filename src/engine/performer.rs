@@ -3,7 +3,7 @@
 use super::workspace::{StepBuffers, room};
 use crate::{
     algorithms::{Action, Area, Place},
-    element::{Reduce, Wire, copy},
+    element::{Encoding, Encodings, Reduce, copy},
     op::Attempt,
     topology::{LocalRank, Rank, Topology},
     transport::Channel,
@@ -30,6 +30,7 @@ impl<'a> Memory<'a> {
 struct Areas<'a, 'b> {
     memory: &'a mut Memory<'b>,
     scratch: &'a mut [u8],
+    stack: &'a mut [u8],
 }
 
 impl Areas<'_, '_> {
@@ -39,6 +40,7 @@ impl Areas<'_, '_> {
             Area::Input => &self.memory.input[place.range()],
             Area::Output => &self.memory.output[self.in_output(place)],
             Area::Scratch => &self.scratch[place.range()],
+            Area::Stack => &self.stack[place.range()],
         }
     }
 
@@ -48,22 +50,29 @@ impl Areas<'_, '_> {
         match place.area {
             Area::Output => &mut self.memory.output[in_output],
             Area::Scratch => &mut self.scratch[place.range()],
+            Area::Stack => &mut self.stack[place.range()],
             Area::Input => unreachable!("an input is only read"),
         }
     }
 
-    /// For places in different areas.
+    /// For places that do not overlap.
     #[inline]
     fn both(&mut self, from: Place, into: Place) -> (&[u8], &mut [u8]) {
         let [source, target] = [from, into].map(|place| match place.area {
             Area::Output => self.in_output(place),
-            Area::Input | Area::Scratch => place.range(),
+            Area::Input | Area::Scratch | Area::Stack => place.range(),
         });
         let Memory { input, output, .. } = self.memory;
         match (from.area, into.area) {
             (Area::Input, Area::Output) => (&input[source], &mut output[target]),
             (Area::Input, Area::Scratch) => (&input[source], &mut self.scratch[target]),
             (Area::Scratch, Area::Output) => (&self.scratch[source], &mut output[target]),
+            (Area::Stack, Area::Output) => (&self.stack[source], &mut output[target]),
+            (Area::Stack, Area::Scratch) => (&self.stack[source], &mut self.scratch[target]),
+            (Area::Stack, Area::Stack) => {
+                let (below, above) = self.stack.split_at_mut(source.start);
+                (&above[..source.len()], &mut below[target])
+            }
             _ => unreachable!("no plan moves {from:?} to {into:?}"),
         }
     }
@@ -87,8 +96,8 @@ pub(super) struct Performer<'a, C, R> {
     pub topology: &'a Topology,
     pub channel: &'a C,
     pub reducer: &'a R,
-    /// The format of frames between nodes.
-    pub wire: Wire,
+    /// Of frames between nodes.
+    pub encodings: Encodings,
 }
 
 impl<C: Channel, R: Reduce> Performer<'_, C, R> {
@@ -99,17 +108,18 @@ impl<C: Channel, R: Reduce> Performer<'_, C, R> {
         memory: &mut Memory,
         buffers: &mut StepBuffers,
     ) -> Attempt {
-        let Self { topology, channel, reducer, wire } = *self;
-        let StepBuffers { scratch, partial, outgoing, incoming, is_encoded } = buffers;
-        let mut areas = Areas { memory, scratch };
+        let Self { topology, channel, reducer, encodings } = *self;
+        let StepBuffers { scratch, stack, partial, outgoing, incoming, is_encoded } = buffers;
+        let mut areas = Areas { memory, scratch, stack };
         match action {
-            Action::Send { to, from } if self.is_exact_with(to) => {
+            Action::Send { to, from } if self.encoding_with(to) == Encoding::Exact => {
                 return channel.send(to, areas.read(from));
             }
             Action::Send { to, from } => {
-                let frame = room(outgoing, wire.encoded_len(from.len));
+                let encoding = self.encoding_with(to);
+                let frame = room(outgoing, encoding.encoded_len(from.len));
                 if !*is_encoded {
-                    wire.encode(frame, areas.read(from));
+                    encoding.encode(frame, areas.read(from));
                 }
                 let attempt = channel.send(to, frame);
                 *is_encoded = attempt.is_pending();
@@ -139,21 +149,34 @@ impl<C: Channel, R: Reduce> Performer<'_, C, R> {
                 ready!(self.receive(from, theirs, incoming))?;
                 reducer.merge(theirs, their_ranks, own, own_ranks);
             }
+            Action::Combine { into, .. } if into.len == 0 => {}
+            Action::Combine { from, own, into, own_ranks, their_ranks } => {
+                areas.copy(own, into);
+                let (theirs, sum) = areas.both(from, into);
+                reducer.merge(sum, own_ranks, theirs, their_ranks);
+            }
             Action::Copy { from, into } => areas.copy(from, into),
             Action::Clear(place) => areas.write(place).fill(0),
-            Action::Quantize(place) if wire != Wire::Exact => {
-                // A frame may be arriving in `incoming`, or waiting in `outgoing`.
-                let mut frame = [0; QUANTIZED_BYTES];
-                for values in areas.write(place).chunks_mut(QUANTIZED_BYTES) {
-                    let frame = &mut frame[..wire.encoded_len(values.len())];
-                    wire.encode(frame, values);
-                    wire.decode(values, frame);
+            Action::Quantize { place, for_other_sites } => {
+                let encoding = if for_other_sites { encodings.between } else { encodings.inside };
+                if encoding != Encoding::Exact {
+                    quantize(encoding, areas.write(place));
                 }
             }
-            Action::Quantize(_) => {}
         }
         channel.note_progress();
         Poll::Ready(Ok(()))
+    }
+
+    /// Has the link that an action needs made now, so that links are not made one after another.
+    #[inline]
+    pub fn prepare(&self, action: Action) {
+        if let Action::Send { to: peer, .. }
+        | Action::Receive { from: peer, .. }
+        | Action::Merge { from: peer, .. } = action
+        {
+            self.channel.connect(peer);
+        }
     }
 
     /// For an action that has to wait for its turn.
@@ -166,21 +189,37 @@ impl<C: Channel, R: Reduce> Performer<'_, C, R> {
     }
 
     #[inline]
-    fn is_exact_with(&self, peer: Rank) -> bool {
-        self.wire == Wire::Exact || self.topology.is_near(peer)
+    fn encoding_with(&self, peer: Rank) -> Encoding {
+        if self.encodings == Encodings::EXACT || self.topology.is_near(peer) {
+            Encoding::Exact
+        } else if self.topology.is_at_site(peer) {
+            self.encodings.inside
+        } else {
+            self.encodings.between
+        }
     }
 
     #[inline]
     fn receive(&self, from: Rank, values: &mut [u8], incoming: &mut Vec<u8>) -> Attempt {
-        if self.is_exact_with(from) {
+        let encoding = self.encoding_with(from);
+        if encoding == Encoding::Exact {
             return self.channel.receive(from, values);
         }
-        let frame = room(incoming, self.wire.encoded_len(values.len()));
+        let frame = room(incoming, encoding.encoded_len(values.len()));
         ready!(self.channel.receive(from, frame))?;
-        self.wire.decode(values, frame);
+        encoding.decode(values, frame);
         Poll::Ready(Ok(()))
     }
 }
 
-/// How much is quantized at a time. It is a whole number of blocks in every wire format.
-const QUANTIZED_BYTES: usize = 2048;
+/// It has a buffer of its own, since one frame may be arriving and another waiting to leave.
+fn quantize(encoding: Encoding, values: &mut [u8]) {
+    /// It is a whole number of blocks in every wire format.
+    const STRETCH_BYTES: usize = 2048;
+    let mut frame = [0; STRETCH_BYTES];
+    for values in values.chunks_mut(STRETCH_BYTES) {
+        let frame = &mut frame[..encoding.encoded_len(values.len())];
+        encoding.encode(frame, values);
+        encoding.decode(values, frame);
+    }
+}

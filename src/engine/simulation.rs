@@ -2,9 +2,9 @@
 
 use super::{call::Call, poll::poll, workspace::StepMemory};
 use crate::{
-    element::{Reduce, Wire},
+    element::{Encodings, Reduce},
     op::{Fault, Shape, Shares, Task},
-    topology::{Layout, Rank, Sizes, Topology},
+    topology::{Estimates, Layout, Rank, Sizes, Topology},
     transport::simulated::{Network, SimulatedChannel},
 };
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut, pod_read_unaligned};
@@ -18,6 +18,9 @@ struct Symbol {
     contributors: u64,
     ranks: u32,
     position: u32,
+    /// A hash of the tree in which they were added. Like a sum of floats, it is the same for `a + b`
+    /// as for `b + a`, and differs with the brackets.
+    order: [u64; 2],
 }
 
 pub(super) const SYMBOL: usize = size_of::<Symbol>();
@@ -26,7 +29,8 @@ fn symbols(ranks: std::ops::Range<usize>, len: usize) -> Vec<Symbol> {
     let hashes = ranks.clone().map(|rank| Rng::with_seed(rank as u64).u64(..));
     let contributors = hashes.fold(0, u64::wrapping_add);
     let ranks = ranks.len() as u32;
-    (0..len as u32).map(|position| Symbol { contributors, ranks, position }).collect()
+    let order = [contributors; 2];
+    (0..len as u32).map(|position| Symbol { contributors, ranks, position, order }).collect()
 }
 
 /// Also checks the weights that a mean would be given.
@@ -40,9 +44,12 @@ impl Reduce for Symbolic {
         ranks: usize,
         part: impl Fn(usize) -> &'a [u8],
     ) {
-        for (done, other) in (0..ranks).filter(|&other| other != place).enumerate() {
-            self.merge(own, done + 1, part(other), 1);
+        let operand = |rank| if rank == place { &*own } else { part(rank) };
+        let mut sum = operand(0).to_vec();
+        for rank in 1..ranks {
+            self.merge(&mut sum, rank, operand(rank), 1);
         }
+        own.copy_from_slice(&sum);
     }
 
     fn merge(&self, own: &mut [u8], own_ranks: usize, other: &[u8], other_ranks: usize) {
@@ -54,6 +61,7 @@ impl Reduce for Symbolic {
             );
             a.contributors = a.contributors.wrapping_add(b.contributors);
             a.ranks += b.ranks;
+            a.order = [Rng::with_seed(a.order[0].wrapping_add(b.order[0])).u64(..); 2];
             own.copy_from_slice(cast_slice(&[a]));
         }
     }
@@ -61,7 +69,7 @@ impl Reduce for Symbolic {
 
 pub(super) type SimulatedCall<'a> = Call<'a, SimulatedChannel<'a>>;
 
-/// One rank's whole part in a simulation.
+/// One rank's whole part in a simulation. The program may replace the call's estimates.
 pub(super) async fn run_rank(
     network: &Network<'_>,
     topology: Topology,
@@ -69,7 +77,8 @@ pub(super) async fn run_rank(
 ) {
     let channel = &SimulatedChannel { network, me: topology.me };
     let steps = &mut StepMemory::default();
-    program(&mut Call { topology: &topology, channel, steps }).await.unwrap();
+    let estimates = Estimates::NOMINAL;
+    program(&mut Call { topology: &topology, estimates, channel, steps }).await.unwrap();
 }
 
 /// Runs `program` on every rank, in an order that `rng` picks.
@@ -83,35 +92,57 @@ pub(super) fn simulate(
     let topology = |me| Topology { layout: layout.clone(), sizes, me: Rank(me) };
     let ranks =
         (0..layout.world_size()).map(|me| Box::pin(run_rank(network, topology(me), &program)));
-    let mut running: Vec<_> = ranks.collect();
-    while !running.is_empty() {
-        // Most rounds leave some ranks out, so that the others run ahead.
-        let has_everyone = rng.u8(..4) == 0;
-        let before = running.len();
-        rng.shuffle(&mut running);
-        running
-            .retain_mut(|rank| (!has_everyone && rng.bool()) || poll(rank.as_mut()).is_pending());
-        if !network.moved.take() && running.len() == before && has_everyone {
-            assert!(network.advance(), "deadlock with {sizes:?} on {layout:?}");
+    let mut ranks: Vec<_> = ranks.map(Some).collect();
+    network.woken.borrow_mut().extend((0..layout.world_size()).map(Rank));
+    while !network.woken.borrow().is_empty() || network.advance() {
+        let mut woken: Vec<_> = network.woken.take().into_iter().collect();
+        rng.shuffle(&mut woken);
+        for rank in woken {
+            // A rank is often left out, so that the others run ahead.
+            if rng.u8(..3) == 0 {
+                network.woken.borrow_mut().insert(rank);
+            } else {
+                ranks[rank.0].take_if(|running| poll(running.as_mut()).is_ready());
+            }
         }
     }
+    assert!(ranks.iter().all(Option::is_none), "deadlock with {sizes:?} on {layout:?}");
     assert!(network.is_empty(), "a frame was never taken");
 }
 
+/// Every third rank takes its rounds one by one, as a rank with a device does.
+async fn run(
+    call: &mut SimulatedCall<'_>,
+    task: &Task<'_, impl Reduce>,
+    input: &[Symbol],
+    output: &mut [Symbol],
+) -> Result<(), Fault> {
+    let input = cast_slice(input);
+    let output = cast_slice_mut(output);
+    if call.topology.me.0 % 3 != 1 {
+        return call.run(task, input, output).await;
+    }
+    let algorithm = call.agree(task).await?;
+    for round in task.each_round(call.topology) {
+        call.rounds(task, &algorithm, round, input, output).await?;
+    }
+    Ok(())
+}
+
 /// Does one collective with `len` symbols in a share, and checks its result. Where the collective has
-/// two forms, `is_in_place` picks one.
+/// two forms, `is_in_place` picks one. Returns the order in which each symbol of the result was added.
 pub(super) async fn perform(
     call: &mut SimulatedCall<'_>,
     shape: Shape,
     len: usize,
     is_in_place: bool,
-) -> Result<(), Fault> {
+) -> Result<Vec<u64>, Fault> {
     let me = call.topology.me.0;
     let ranks = call.topology.world_size();
     let of = |rank, len| symbols(rank..rank + 1, len);
     let all = |len| symbols(0..ranks, len);
     let mine = |symbols: Vec<Symbol>| symbols[me * len..][..len].to_vec();
-    let junk = |len| vec![Symbol { contributors: 1, ranks: 2, position: 3 }; len];
+    let junk = |len| vec![Symbol { contributors: 1, ranks: 2, position: 3, order: [4; 2] }; len];
     let whole = Shares::Whole(len * SYMBOL);
     let equal = Shares::Equal { each: len * SYMBOL, ranks };
     let none = || (Shares::NONE, Vec::new());
@@ -140,16 +171,13 @@ pub(super) async fn perform(
         }
     };
     if shape.reduces() {
-        let task = Task { shape, input, output, reducer: Symbolic, wire: Wire::Exact };
-        call.run(&task, cast_slice(&source), cast_slice_mut(&mut target)).await?;
+        let task = Task { shape, input, output, reducer: Symbolic, encodings: Encodings::EXACT };
+        run(call, &task, &source, &mut target).await?;
     } else {
-        call.run(
-            &Task::moving(shape, input, output),
-            cast_slice(&source),
-            cast_slice_mut(&mut target),
-        )
-        .await?;
+        run(call, &Task::moving(shape, input, output), &source, &mut target).await?;
     }
-    assert!(target == expected, "{shape:?} of {len} is wrong on rank {me}");
-    Ok(())
+    let content = |symbol: &Symbol| (symbol.contributors, symbol.ranks, symbol.position);
+    let is_right = target.iter().map(content).eq(expected.iter().map(content));
+    assert!(is_right, "{shape:?} of {len} is wrong on rank {me}");
+    Ok(target.iter().map(|symbol| symbol.order[0]).collect())
 }

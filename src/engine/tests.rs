@@ -2,15 +2,15 @@
 
 use super::{
     poll::poll,
-    simulation::{SYMBOL, SimulatedCall, perform, run_rank, simulate},
+    simulation::{SimulatedCall, perform, run_rank, simulate},
 };
 use crate::{
-    algorithms::{Algorithm, select},
     op::{Fault, Shape, Shares, Task},
-    topology::{Layout, Rank, Sizes, Topology, fifo_bytes},
+    topology::{Estimates, Layout, Node, NodeSet, Rank, Sizes, Speed, Topology},
     transport::simulated::{Model, Network},
 };
 use fastrand::Rng;
+use std::{cell::RefCell, collections::BTreeSet};
 
 fn shapes(root: usize) -> [Shape; 6] {
     use Shape::*;
@@ -21,8 +21,55 @@ fn nodes_of(ranks: &[usize]) -> Vec<usize> {
     ranks.iter().enumerate().flat_map(|(node, &ranks)| vec![node; ranks]).collect()
 }
 
-fn small_chunks(depth: usize) -> Sizes {
-    Sizes { short: 64, ring: 512, chunk: 128, depth, round: 4096 }
+/// With these, a few hundred symbols reach every algorithm, and take several rounds.
+fn small_chunks(window_chunks: usize) -> Sizes {
+    let chunk = 128;
+    Sizes {
+        short: 64,
+        tree: 2048,
+        chunk,
+        least_chunk: 64,
+        window: window_chunks * chunk,
+        round: 8192,
+    }
+}
+
+/// Nodes of any sizes, at up to four sites, with their ranks in any order.
+fn any_layout(rng: &mut Rng) -> Layout {
+    let mut nodes = match rng.u8(..10) {
+        0 => nodes_of(&[2, 3, 3]),
+        1 => nodes_of(&[4, 2, 1]),
+        2 => vec![0, 1],
+        3 | 4 => (0..rng.usize(3..20)).collect(),
+        _ => nodes_of(&(0..rng.usize(1..10)).map(|_| rng.usize(1..5)).collect::<Vec<_>>()),
+    };
+    if rng.bool() {
+        rng.shuffle(&mut nodes);
+    }
+    let site_count = if rng.bool() { 1 } else { rng.usize(2..5) };
+    let sites: Vec<_> = nodes.iter().map(|_| rng.usize(..site_count)).collect();
+    Layout::by_site(nodes.into_iter().map(|node| (sites[node], node)))
+}
+
+fn any_estimates(rng: &mut Rng, layout: &Layout) -> Estimates {
+    let mut speed = || Speed {
+        latency: 10f64.powf(-6.0 + 5.0 * rng.f64()),
+        bandwidth: rng.bool().then(|| 10f64.powf(2.0 + 7.0 * rng.f64())),
+    };
+    let inside = speed();
+    let between = speed();
+    let mut slow_nodes = NodeSet::EMPTY;
+    let has_slow_nodes = rng.u8(..3) == 0;
+    for node in (1..layout.node_count()).filter(|_| has_slow_nodes && rng.u8(..3) == 0) {
+        slow_nodes.insert(Node(node));
+    }
+    Estimates {
+        inside,
+        between,
+        measured_bytes: rng.usize(..10_000),
+        slow_nodes,
+        ranks_per_core: f64::from(rng.u8(1..20)),
+    }
 }
 
 fn over_one_frame(
@@ -34,33 +81,17 @@ fn over_one_frame(
     simulate(&Network::new(layout, Model::ONE_FRAME), layout, sizes, rng, program);
 }
 
-/// Does one collective with the real sizes. Returns its time, and the bytes that each node has sent.
-fn measure(ranks: &[usize], model: Model, shape: Shape, bytes: usize) -> (f64, Vec<usize>) {
-    let layout = Layout::by_key(nodes_of(ranks));
-    let network = Network::new(&layout, model);
-    let sizes = Sizes::of(&layout, fifo_bytes(&layout));
-    let program = async |call: &mut SimulatedCall| perform(call, shape, bytes / SYMBOL, true).await;
-    simulate(&network, &layout, sizes, &mut Rng::with_seed(0), program);
-    (network.now(), network.sent())
-}
-
 #[test]
-fn every_rank_contributes_once_on_any_layout_in_any_order() {
+fn every_rank_contributes_once_on_any_layout_by_any_route_in_any_order() {
     for seed in 0..600 {
         let rng = &mut Rng::with_seed(seed);
-        let mut nodes = match seed % 8 {
-            0 => nodes_of(&[2, 3, 3]),
-            1 => nodes_of(&[4, 2, 1]),
-            2 => vec![0, 1],
-            _ => nodes_of(&(0..rng.usize(1..10)).map(|_| rng.usize(1..5)).collect::<Vec<_>>()),
-        };
-        if rng.bool() {
-            rng.shuffle(&mut nodes);
-        }
-        let lens = [rng.usize(..6), rng.usize(..40), rng.usize(..500)];
-        let root = rng.usize(..nodes.len());
+        let layout = any_layout(rng);
+        let estimates = any_estimates(rng, &layout);
+        let lens = [rng.usize(..4), rng.usize(..70), rng.usize(..600)];
+        let root = rng.usize(..layout.world_size());
         let is_in_place = rng.bool();
-        over_one_frame(&Layout::by_key(nodes), small_chunks(rng.usize(1..6)), rng, async |call| {
+        over_one_frame(&layout, small_chunks(rng.usize(1..6)), rng, async |call| {
+            call.estimates = estimates;
             for len in lens {
                 for shape in shapes(root) {
                     let is_dealt =
@@ -71,6 +102,41 @@ fn every_rank_contributes_once_on_any_layout_in_any_order() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn no_measurement_changes_the_order_of_a_sum() {
+    let mut cases_with_a_choice = 0;
+    for seed in 0..400 {
+        let rng = &mut Rng::with_seed(seed);
+        let layout = any_layout(rng);
+        let root = Rank(rng.usize(..layout.world_size()));
+        let shape =
+            [Shape::AllReduce, Shape::Reduce(root), Shape::ReduceScatter][rng.usize(..4) % 3];
+        let most = rng.choice([3, 70, 600]).unwrap();
+        let len = rng.usize(1..most).div_ceil(if shape == Shape::ReduceScatter { 8 } else { 1 });
+        let mut results = BTreeSet::new();
+        let mut traffic = BTreeSet::new();
+        for _ in 0..5 {
+            let estimates = any_estimates(rng, &layout);
+            let orders = RefCell::new(vec![Vec::new(); layout.world_size()]);
+            let network = Network::new(&layout, Model::ONE_FRAME);
+            simulate(&network, &layout, small_chunks(2), rng, async |call| {
+                call.estimates = estimates;
+                let order = perform(call, shape, len, true).await?;
+                orders.borrow_mut()[call.topology.me.0] = order;
+                Ok(())
+            });
+            let orders = orders.into_inner();
+            let is_alike = orders.iter().all(|order| *order == orders[0]);
+            assert!(is_alike || shape != Shape::AllReduce, "ranks differ with seed {seed}");
+            results.insert(orders);
+            traffic.insert(network.sent());
+        }
+        assert_eq!(results.len(), 1, "{shape:?} of {len} with seed {seed}");
+        cases_with_a_choice += usize::from(traffic.len() > 1);
+    }
+    assert!(cases_with_a_choice > 100, "{cases_with_a_choice}");
 }
 
 #[test]
@@ -103,60 +169,18 @@ fn an_exchange_of_uneven_shares_ends_although_ranks_differ_in_their_rounds() {
 }
 
 #[test]
-fn each_node_sends_the_least_that_arithmetic_allows() {
-    for ranks in [&[4, 4][..], &[2, 2, 2, 2], &[4, 2, 1], &[1; 5], &[8]] {
-        let nodes = ranks.len();
-        let bytes = 960 << 10;
-        let sent = |shape| measure(ranks, Model::ONE_FRAME, shape, bytes).1;
-        assert_eq!(sent(Shape::AllReduce), vec![bytes * 2 * (nodes - 1) / nodes; nodes]);
-        assert_eq!(sent(Shape::Broadcast(Rank(0))), [vec![bytes; nodes - 1], vec![0]].concat());
-        assert_eq!(sent(Shape::Reduce(Rank(0))), [vec![0], vec![bytes; nodes - 1]].concat());
-        let all_but = |node: usize| bytes * (ranks.iter().sum::<usize>() - ranks[node % nodes]);
-        assert_eq!(sent(Shape::ReduceScatter), (0..nodes).map(all_but).collect::<Vec<_>>());
-        assert_eq!(sent(Shape::AllGather), (1..=nodes).map(all_but).collect::<Vec<_>>());
-    }
-}
-
-#[test]
-fn halving_and_doubling_sends_the_rings_bytes_in_a_logarithmic_number_of_hops() {
-    let hops_only = Model { latency: 1.0, bandwidth: f64::INFINITY, window: usize::MAX };
-    for (nodes, hops) in [(4, 4), (5, 6), (8, 6), (13, 8), (33, 12)] {
-        let bytes = nodes * (16 << 10);
-        let layout = Layout::by_key(0..nodes);
-        let topology = Topology { sizes: Sizes::of(&layout, 0), layout, me: Rank(0) };
-        let task = Task::moving(Shape::AllReduce, Shares::NONE, Shares::Whole(bytes));
-        assert_eq!(select(&topology, &task), Algorithm::HalvingDoubling);
-        let (time, sent) = measure(&vec![1; nodes], hops_only, Shape::AllReduce, bytes);
-        assert!(time <= f64::from(hops), "{nodes} nodes take {time} hops");
-        assert_eq!(sent, vec![bytes * 2 * (nodes - 1) / nodes; nodes]);
-    }
-}
-
-#[test]
-fn a_large_allreduce_fills_its_links() {
-    let ethernet = Model { latency: 100e-6, bandwidth: 125e6, window: 4 << 20 };
-    for ranks in [&[1, 1][..], &[4, 4], &[4, 2, 1], &[1; 8]] {
-        let bytes = 8 << 20;
-        let nodes = ranks.len() as f64;
-        let limit = bytes as f64 * 2.0 * (nodes - 1.0) / nodes / ethernet.bandwidth;
-        let share = limit / measure(ranks, ethernet, Shape::AllReduce, bytes).0;
-        assert!((0.95..=1.0).contains(&share), "{ranks:?} reach {share} of the limit");
-    }
-}
-
-#[test]
 fn a_thousand_ranks_agree() {
     for ranks in [vec![8; 128], [1, 7, 23, 33].repeat(16), vec![1; 1024]] {
         let len = if ranks.len() == 1024 { 4 } else { 1100 };
-        let sizes = Sizes { ring: 128, round: 1 << 20, ..small_chunks(2) };
+        let sizes = Sizes { tree: 128, round: 1 << 20, ..small_chunks(2) };
         over_one_frame(
             &Layout::by_key(nodes_of(&ranks)),
             sizes,
             &mut Rng::with_seed(3),
             async |call| {
-                perform(call, Shape::AllReduce, 3, true).await?;
+                perform(call, Shape::AllReduce, 2, true).await?;
                 perform(call, Shape::AllReduce, len, true).await?;
-                perform(call, Shape::Broadcast(Rank(1000)), 50, true).await
+                perform(call, Shape::Broadcast(Rank(1000)), 50, true).await.map(drop)
             },
         );
     }
@@ -164,13 +188,19 @@ fn a_thousand_ranks_agree() {
 
 #[test]
 fn no_call_ends_before_every_rank_has_entered_it() {
-    for nodes in [&[2, 3, 1][..], &[3], &[1, 1], &[1; 4]] {
-        let layout = Layout::by_key(nodes_of(nodes));
+    for seed in 0..100 {
+        let rng = &mut Rng::with_seed(seed);
+        let layout = any_layout(rng);
+        let estimates = any_estimates(rng, &layout);
         let ranks = 0..layout.world_size();
-        let cases = ranks.clone().flat_map(|late| [0, 2, 20, 100].map(|len| (late, len)));
-        for ((late, len), shape) in cases.flat_map(|case| shapes(0).map(|shape| (case, shape))) {
+        let root = rng.usize(ranks.clone());
+        let cases = [0, 2, 20, 100].map(|len| (rng.usize(ranks.clone()), len)).into_iter();
+        for ((late, len), shape) in cases.flat_map(|case| shapes(root).map(|shape| (case, shape))) {
             let network = Network::new(&layout, Model { window: usize::MAX, ..Model::ONE_FRAME });
-            let program = async |call: &mut SimulatedCall| perform(call, shape, len, false).await;
+            let program = async |call: &mut SimulatedCall| {
+                call.estimates = estimates;
+                perform(call, shape, len, false).await.map(drop)
+            };
             let topology =
                 |me| Topology { layout: layout.clone(), sizes: small_chunks(1), me: Rank(me) };
             let early = ranks.clone().filter(|&me| me != late);
@@ -179,7 +209,7 @@ fn no_call_ends_before_every_rank_has_entered_it() {
             for _ in 0..100 {
                 assert!(
                     early.iter_mut().all(|rank| poll(rank.as_mut()).is_pending()),
-                    "{shape:?} of {len}"
+                    "{shape:?} of {len} with seed {seed}"
                 );
             }
         }

@@ -2,7 +2,7 @@
 //! so that a warm call allocates nothing, and it is shared by all the contexts of a job.
 
 use crate::{
-    algorithms::{Action, Key},
+    algorithms::{Action, Key, Planner},
     op::Bounds,
     sync::lock,
 };
@@ -22,6 +22,8 @@ pub(super) struct Workspace {
     pub bucket: Vec<u8>,
     /// The counts that the other ranks will send.
     pub counts: Vec<usize>,
+    /// For a survey of the network.
+    pub rates: Vec<f32>,
     pub steps: StepMemory,
 }
 
@@ -40,6 +42,7 @@ pub(super) struct StepMemory {
 #[derive(Default)]
 pub(super) struct StepBuffers {
     pub scratch: Vec<u8>,
+    pub stack: Vec<u8>,
     /// A partial result from another node.
     pub partial: Vec<u8>,
     /// Frames in a wire format.
@@ -47,6 +50,15 @@ pub(super) struct StepBuffers {
     pub incoming: Vec<u8>,
     /// Whether `outgoing` holds a frame that the link has not yet taken.
     pub is_encoded: bool,
+}
+
+impl StepBuffers {
+    #[inline]
+    pub fn prepare(&mut self, planner: &impl Planner) {
+        self.is_encoded = false;
+        room(&mut self.scratch, planner.scratch_bytes());
+        room(&mut self.stack, planner.stack_bytes());
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -113,6 +125,7 @@ impl Workspaces {
         } else if spare.len() < MAX_SPARE {
             workspace.bucket = Vec::new();
             workspace.steps.buffers.scratch = Vec::new();
+            workspace.steps.buffers.stack = Vec::new();
             spare.insert(0, workspace);
         }
     }

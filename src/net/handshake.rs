@@ -11,12 +11,12 @@ use rustix::process::{Resource, getrlimit};
 use serde::{Serialize, de::DeserializeOwned};
 use sha2::Sha256;
 use socket2::SockAddr;
-use std::{collections::VecDeque, io, sync::Arc, time::Duration};
+use std::{collections::VecDeque, io, net::IpAddr, sync::Arc, time::Duration};
 use tokio::{sync::mpsc, task::JoinHandle, time::timeout};
 
 const MAGIC: [u8; 6] = *b"tierce";
 /// Covers the control messages, the frames, the shared memory and the rule that cuts chunks.
-const VERSION: u16 = 2;
+const VERSION: u16 = 3;
 /// Past this many connections that have proved nothing, the oldest is dropped. Ranks call again.
 const MAX_UNPROVEN: usize = 256;
 const PROOF_TIMEOUT: Duration = Duration::from_secs(20);
@@ -80,7 +80,10 @@ impl Token {
 
     /// Connects, and completes the handshake.
     pub(crate) async fn call(&self, address: &SockAddr) -> Result<Socket, Failure> {
-        let socket = Socket::connect(address).await?;
+        self.prove(Socket::connect(address).await?).await
+    }
+
+    async fn prove(&self, socket: Socket) -> Result<Socket, Failure> {
         if socket.is_another_users() {
             return Err(Failure::User);
         }
@@ -105,7 +108,17 @@ impl Token {
         address: &SockAddr,
         hello: &impl Serialize,
     ) -> Result<(Socket, R), Failure> {
-        let socket = self.call(address).await?;
+        self.ask_from(None, address, hello).await
+    }
+
+    /// The same, from this address of the machine if one is given.
+    pub(crate) async fn ask_from<R: DeserializeOwned>(
+        &self,
+        source: Option<IpAddr>,
+        address: &SockAddr,
+        hello: &impl Serialize,
+    ) -> Result<(Socket, R), Failure> {
+        let socket = self.prove(Socket::connect_from(source, address).await?).await?;
         socket.send(hello).await?;
         let reply = socket.receive(&mut Vec::new()).await?;
         Ok((socket, reply))

@@ -1,6 +1,6 @@
 //! Stream sockets on tokio, TCP and Unix alike, and the messages that travel on them.
 
-use super::Descriptor;
+use super::{Descriptor, Statistics};
 use rustix::{
     io::Errno,
     net::{
@@ -13,8 +13,9 @@ use socket2::{Domain, SockAddr, Type};
 use std::{
     io::{self, IoSlice, IoSliceMut, Read},
     mem::MaybeUninit,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     os::fd::{BorrowedFd, OwnedFd},
+    time::Duration,
 };
 use tokio::io::{Interest, unix::AsyncFd};
 
@@ -81,7 +82,15 @@ impl Socket {
     }
 
     pub async fn connect(address: &SockAddr) -> io::Result<Self> {
+        Self::connect_from(None, address).await
+    }
+
+    /// With a `source`, the connection has that address of this machine.
+    pub async fn connect_from(source: Option<IpAddr>, address: &SockAddr) -> io::Result<Self> {
         let socket = open(address)?;
+        if let Some(source) = source {
+            socket.bind(&SocketAddr::new(source, 0).into())?;
+        }
         match socket.connect(address) {
             Err(cause) if Errno::from_io_error(&cause) != Some(Errno::INPROGRESS) => {
                 return Err(cause);
@@ -106,6 +115,11 @@ impl Socket {
 
     pub fn peer_address(&self) -> Option<SocketAddr> {
         canonical(self.0.get_ref().peer_addr().ok()?)
+    }
+
+    /// The shortest that the kernel has timed, which no delay of either process lengthens.
+    pub fn least_round_trip(&self) -> Option<Duration> {
+        Statistics::of(self.0.get_ref())?.least_round_trip
     }
 
     /// Abstract sockets have no permissions, so the peer's user must be checked.

@@ -1,6 +1,6 @@
 //! A proven connection that carries data. Its reads and writes never wait.
 
-use super::Descriptor;
+use super::{Descriptor, Statistics, tuning};
 use rustix::{
     event::{PollFd, PollFlags, Timespec},
     io::Errno,
@@ -44,10 +44,17 @@ impl DataStream {
         moved(rustix::net::send(&self.0, bytes, SendFlags::NOSIGNAL))
     }
 
-    /// The same for several parts, at a slightly higher cost.
+    /// The same for several parts, at a slightly higher cost. If they `end_record`, the kernel adds
+    /// no later write to their packets, which it would do whatever the limit on unsent bytes.
     #[inline]
-    pub(crate) fn write_vectored(&self, parts: &[IoSlice]) -> Result<usize, LinkError> {
-        moved(rustix::net::sendmsg(&self.0, parts, &mut Default::default(), SendFlags::NOSIGNAL))
+    pub(crate) fn write_vectored(
+        &self,
+        parts: &[IoSlice],
+        end_record: bool,
+    ) -> Result<usize, LinkError> {
+        let flags =
+            SendFlags::NOSIGNAL | if end_record { SendFlags::EOR } else { SendFlags::empty() };
+        moved(rustix::net::sendmsg(&self.0, parts, &mut Default::default(), flags))
     }
 
     /// Returns how many bytes have come. There must be room for some.
@@ -64,10 +71,52 @@ impl DataStream {
         moved(read.map(|message| message.bytes))
     }
 
+    /// How many bytes a read would give now.
+    pub(crate) fn available(&self) -> usize {
+        rustix::io::ioctl_fionread(&self.0).unwrap_or(0) as usize
+    }
+
+    /// Whether the bytes cross a network, so that its delay, loss and rate are worth measuring.
+    pub(crate) fn is_remote(&self) -> bool {
+        let peer = self.0.peer_addr().ok().and_then(|address| address.as_socket());
+        peer.is_some_and(|address| !address.ip().to_canonical().is_loopback())
+    }
+
+    pub(crate) fn statistics(&self) -> Statistics {
+        Statistics::of(&self.0).unwrap_or_default()
+    }
+
+    /// Has writes wait while this much is unsent. With `None`, only the socket's buffer limits that.
+    pub(crate) fn limit_unsent(&self, bytes: Option<usize>) {
+        let _ = self.0.set_tcp_notsent_lowat(bytes.unwrap_or(0) as u32);
+    }
+
+    /// Both ends must call it, since it also keeps acknowledgements from being delayed for longer.
+    pub(crate) fn suit_path(&self) {
+        tuning::suit_path(&self.0);
+    }
+
+    pub(crate) fn withstand_loss(&self) {
+        tuning::withstand_loss(&self.0);
+    }
+
+    /// Has the kernel try again to send what the socket holds. Returns false if that is nothing.
+    ///
+    /// If this machine's own queue refuses a packet while no other is on its way, no acknowledgement
+    /// comes to prompt another try. The kernel then waits 200 ms or more, whatever the round trip.
+    pub(crate) fn nudge(&self) -> bool {
+        let Statistics { has_unsent, has_unacknowledged, .. } = self.statistics();
+        if has_unsent && !has_unacknowledged {
+            // Setting this option sends what is pending, although it is set already.
+            let _ = self.0.set_tcp_nodelay(true);
+        }
+        has_unsent
+    }
+
     /// Gets ready to close. Closing a socket with unread bytes resets it, and so does a byte that
     /// comes later. A reset drops whatever is unsent, so this waits up to `limit` for that to leave.
     pub(crate) fn linger(&self, limit: Duration) {
-        let _ = self.0.set_tcp_notsent_lowat(1);
+        self.limit_unsent(Some(1));
         let limit = Timespec::try_from(limit).unwrap_or_default();
         let _ = rustix::event::poll(&mut [PollFd::new(&self.0, PollFlags::OUT)], Some(&limit));
         let _ = rustix::net::recv(&self.0, &mut [0; 64 << 10], RecvFlags::empty());

@@ -2,7 +2,7 @@
 
 use super::{Buffers, Collective, Kind, Shape, Shares, Signature, Task};
 use crate::{
-    element::{DType, ReduceOp, Reducer, Reduction, Wire},
+    element::{DType, Encodings, ReduceOp, Reducer, Reduction, Wire, Wires},
     topology::Rank,
 };
 
@@ -18,8 +18,10 @@ pub(crate) struct Bounds([Vec<usize>; 2]);
 pub(crate) struct Checker {
     pub me: Rank,
     pub ranks: usize,
-    /// The format of reductions that name none.
-    pub wire: Wire,
+    /// The formats of reductions that name none. Ranks must agree on them, even where a buffer is too
+    /// small to use them.
+    pub wires: Wires,
+    pub has_sites: bool,
 }
 
 /// The size of one buffer, which is zero if the call lacks it.
@@ -159,7 +161,7 @@ impl Checker {
         Signature::new(collective)
             .data(dtype, bytes)
             .op(reduction.op)
-            .wire(self.wire(dtype, reduction))
+            .wires(self.wires.of_call(dtype, reduction))
     }
 
     /// The task covers the tensors laid end to end, with halves widened.
@@ -171,16 +173,10 @@ impl Checker {
         let total: usize = lens.clone().sum();
         let signature = Signature::new(Collective::Average).data(dtype, total * dtype.size());
         let task = Task::moving(Shape::AllReduce, Shares::NONE, Shares::Whole(total * wide.size()));
-        (signature.lengths(lens).wire(self.wire(wide, mean)), self.reducing(task, wide, mean))
-    }
-
-    /// The format that the ranks must agree on, even where the buffer is too small to use it.
-    #[inline]
-    fn wire(&self, dtype: DType, Reduction { op, wire }: Reduction) -> Wire {
-        match (dtype, op) {
-            (DType::F32, ReduceOp::Sum | ReduceOp::Avg) => wire.unwrap_or(self.wire),
-            _ => Wire::Exact,
-        }
+        (
+            signature.lengths(lens).wires(self.wires.of_call(wide, mean)),
+            self.reducing(task, wide, mean),
+        )
     }
 
     /// Gives `task` its arithmetic.
@@ -193,9 +189,14 @@ impl Checker {
         let Some(reducer) = Reducer::new(dtype, reduction.op, self.ranks) else {
             return Err(unsupported(reduction.op, dtype));
         };
-        let is_large = task.bytes() >= Wire::MIN_BYTES;
-        let wire = if is_large { self.wire(dtype, reduction) } else { Wire::Exact };
-        Ok(Task { reducer, wire, ..task })
+        if task.bytes() < Wire::MIN_BYTES {
+            return Ok(Task { reducer, ..task });
+        }
+        let mut wires = self.wires.of_call(dtype, reduction);
+        if !self.has_sites {
+            wires.between = wires.inside;
+        }
+        Ok(Task { reducer, encodings: Encodings::new(wires, dtype), ..task })
     }
 
     #[inline]

@@ -19,4 +19,4 @@ pub use host_slice::HostSlice;
 pub(crate) use shares::{Shares, View};
 pub use signature::Collective;
 pub(crate) use signature::Signature;
-pub(crate) use task::{Round, Shape, Task};
+pub(crate) use task::{Rounds, Shape, Task};

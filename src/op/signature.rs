@@ -1,6 +1,6 @@
 //! What every rank must agree on about a call. It heads each frame, so checking it costs no trip.
 
-use crate::element::{DType, ReduceOp, Wire};
+use crate::element::{DType, ReduceOp, Wire, Wires};
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
@@ -52,11 +52,12 @@ impl Collective {
 #[derive(Clone, Copy)]
 struct Field(u32, u32);
 
-const COLLECTIVE: Field = Field(0, 8);
+const COLLECTIVE: Field = Field(0, 5);
+const SITE_WIRE: Field = Field(5, 3);
 const DTYPE: Field = Field(8, 4);
 const OP: Field = Field(12, 4);
-const WIRE: Field = Field(16, 2);
-const REFUSED: Field = Field(18, 2);
+const WIRE: Field = Field(16, 3);
+const REFUSED: Field = Field(19, 1);
 const ROOT: Field = Field(20, 16);
 const LENGTHS: Field = Field(36, 28);
 
@@ -94,8 +95,9 @@ impl Signature {
     }
 
     #[inline]
-    pub(crate) fn wire(self, wire: Wire) -> Self {
-        if wire == Wire::Exact { self } else { self.with(WIRE, wire as usize) }
+    pub(crate) fn wires(self, Wires { inside, between }: Wires) -> Self {
+        let signed = if inside == Wire::Exact { self } else { self.with(WIRE, inside as usize) };
+        if between == inside { signed } else { signed.with(SITE_WIRE, between as usize) }
     }
 
     /// A checksum of a list of lengths.
@@ -159,6 +161,9 @@ impl Signature {
         }
         if let Some(wire) = self.choice(WIRE, &Wire::ALL) {
             arguments += &format!(" over the {wire} wire format");
+        }
+        if let Some(wire) = self.choice(SITE_WIRE, &Wire::ALL) {
+            arguments += &format!(" with the {wire} wire format between sites");
         }
         if let Some(checksum) = self.get(LENGTHS) {
             arguments += &format!(" in parts whose lengths have checksum {checksum:07x}");

@@ -1,11 +1,12 @@
 //! What a checked collective is to do, apart from where its buffers lie.
 //!
 //! A large one goes in rounds, each a complete collective on a stretch of every share. So temporary
-//! buffers never exceed one round.
+//! buffers never exceed one round. A rank that has all its data at hand begins a round while the one
+//! before is still arriving.
 
 use super::{Shares, View};
 use crate::{
-    element::{Reducer, Wire},
+    element::{Encodings, Reducer},
     topology::{GRAIN, Rank, Topology},
 };
 
@@ -27,6 +28,14 @@ impl Shape {
         matches!(self, Self::AllReduce | Self::Reduce(_) | Self::ReduceScatter)
     }
 
+    #[inline]
+    pub(crate) fn root(self) -> Option<Rank> {
+        match self {
+            Self::Broadcast(root) | Self::Reduce(root) => Some(root),
+            _ => None,
+        }
+    }
+
     /// Whether every rank ends with the same data.
     #[inline]
     pub(crate) fn spreads(self) -> bool {
@@ -41,23 +50,33 @@ pub(crate) struct Task<'a, R = Reducer> {
     pub input: Shares<'a>,
     pub output: Shares<'a>,
     pub reducer: R,
-    pub wire: Wire,
+    pub encodings: Encodings,
 }
 
+/// One round, or several that follow each other.
 #[derive(Clone, Copy)]
-pub(crate) struct Round<'a> {
+pub(crate) struct Rounds<'a> {
     pub shape: Shape,
     pub input: View<'a>,
     pub output: View<'a>,
     /// The longest stretch.
     pub width: usize,
+    /// How much of each share a round covers. It is the same on every rank.
+    pub stride: usize,
+}
+
+impl Rounds<'_> {
+    #[inline]
+    pub(crate) fn count(&self) -> usize {
+        if self.width <= self.stride { 1 } else { self.width.div_ceil(self.stride) }
+    }
 }
 
 impl<'a> Task<'a> {
     /// A task that moves bytes, and does no arithmetic on them.
     #[inline]
     pub(crate) fn moving(shape: Shape, input: Shares<'a>, output: Shares<'a>) -> Self {
-        Self { shape, input, output, reducer: Reducer::overlay(), wire: Wire::Exact }
+        Self { shape, input, output, reducer: Reducer::overlay(), encodings: Encodings::EXACT }
     }
 
     #[inline]
@@ -83,24 +102,49 @@ impl<'a, R> Task<'a, R> {
         self.input.longest().max(self.output.longest())
     }
 
-    /// The round that covers `width` bytes of every share, from `start` on.
+    /// All its rounds together.
     #[inline]
-    pub(crate) fn round(&self, start: usize, width: usize) -> Round<'a> {
-        let input = self.input.view(start, width);
-        let output = self.output.view(start, width);
-        Round { shape: self.shape, input, output, width }
+    pub(crate) fn all_rounds(&self, topology: &Topology) -> Rounds<'a> {
+        self.stretch(0, self.longest(), self.stride(topology))
     }
 
-    /// In an exchange, ranks with less to move have fewer rounds.
-    pub(crate) fn rounds(&self, topology: &Topology) -> impl Iterator<Item = Round<'a>> {
+    /// Its rounds one by one. In an exchange, ranks with less to move have fewer.
+    pub(crate) fn each_round(&self, topology: &Topology) -> impl Iterator<Item = Rounds<'a>> {
         let longest = self.longest();
-        let most = topology.sizes.round;
-        let stride = match self.shape {
-            Shape::AllReduce | Shape::Broadcast(_) | Shape::Reduce(_) => most,
-            Shape::AllGather | Shape::ReduceScatter if self.bytes() <= most => most,
-            _ => most / topology.world_size() / GRAIN * GRAIN,
+        let stride = self.stride(topology);
+        let starts = (0..longest.max(1)).step_by(stride.max(1));
+        starts.map(move |start| self.stretch(start, stride.min(longest - start), stride))
+    }
+
+    /// Whether only the two ends of each share know its size.
+    #[inline]
+    pub(crate) fn is_varying_exchange(&self) -> bool {
+        self.shape == Shape::Exchange && matches!(self.input, Shares::Bounded(_))
+    }
+
+    /// Rounds are made equal, since a short one would not fill a pipeline.
+    #[inline]
+    pub(crate) fn stride(&self, topology: &Topology) -> usize {
+        let round = topology.sizes.round;
+        let longest = self.longest();
+        let most = match self.shape {
+            Shape::AllReduce | Shape::Broadcast(_) | Shape::Reduce(_) => round,
+            Shape::AllGather | Shape::ReduceScatter if self.bytes() <= round => round,
+            _ => round / topology.world_size() / GRAIN * GRAIN,
         };
-        let starts = (0..longest.max(1)).step_by(stride);
-        starts.map(move |start| self.round(start, stride.min(longest - start)))
+        if self.is_varying_exchange() {
+            most
+        } else if longest <= most {
+            longest
+        } else {
+            longest.div_ceil(longest.div_ceil(most)).next_multiple_of(GRAIN)
+        }
+    }
+
+    #[inline]
+    fn stretch(&self, start: usize, width: usize, stride: usize) -> Rounds<'a> {
+        let input = self.input.view(start, width);
+        let output = self.output.view(start, width);
+        Rounds { shape: self.shape, input, output, width, stride }
     }
 }

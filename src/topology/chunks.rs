@@ -10,10 +10,12 @@ pub(crate) const GRAIN: usize = 64;
 pub(crate) const ROUND_BYTES: usize = 32 << 20;
 /// The most bytes in a chunk, on any layout.
 pub(crate) const CHUNK_BYTES: usize = 256 * KIB;
+/// Frames to one peer that are no larger than this can share a system call.
+pub(crate) const COALESCED_BYTES: usize = 8 * KIB;
 /// What a process's FIFOs to the others of its node may take, in one direction.
 const FIFOS_BYTES: usize = 8 << 20;
-/// The most that is on its way round the ring at once.
-const WINDOW_BYTES: usize = 16 << 20;
+/// The most bytes that are summed in tree order, which needs memory for a stack of partial sums.
+const TREE_BYTES: usize = 4 << 20;
 
 /// The bytes in each shared-memory FIFO of a job with this layout. It is a power of two.
 pub(crate) fn fifo_bytes(job: &Layout) -> usize {
@@ -25,12 +27,14 @@ pub(crate) fn fifo_bytes(job: &Layout) -> usize {
 pub(crate) struct Sizes {
     /// Up to this many bytes, only an allreduce's latency counts.
     pub short: usize,
-    /// With less than this for each node, the ring's hops take longer than its bytes.
-    pub ring: usize,
+    /// Up to this many bytes, nodes are summed in the order of a tree, and above it in that of a ring.
+    pub tree: usize,
     /// The most bytes in a chunk.
     pub chunk: usize,
-    /// By how many chunks each step of the pipeline trails the one before.
-    pub depth: usize,
+    /// No chunk is made smaller than this to fill a pipeline sooner.
+    pub least_chunk: usize,
+    /// The fewest bytes by which each step of the pipeline trails the one before.
+    pub window: usize,
     /// The most bytes in a round.
     pub round: usize,
 }
@@ -39,23 +43,23 @@ impl Sizes {
     pub(crate) fn of(layout: &Layout, fifo_bytes: usize) -> Self {
         let nodes = layout.node_count();
         let ranks = layout.largest_node();
-        let ring = 64 * KIB;
-        if nodes == 1 {
-            let chunk = fifo_bytes / 4;
-            let short = (8 * KIB).min(chunk);
-            return Self { short, ring, chunk, depth: 2 * ranks, round: ROUND_BYTES };
-        }
-        let steps = 2 * nodes - 1;
         // Larger chunks take fewer system calls, but longer to fill a pipeline of many nodes.
-        let chunk = if ranks == 1 {
+        let chunk = if ranks == 1 && nodes > 1 {
             (2 * CHUNK_BYTES / nodes.next_power_of_two()).max(CHUNK_BYTES / 2)
         } else {
             fifo_bytes / 4
         };
-        let chunk = chunk.min(1 << (WINDOW_BYTES / steps).max(GRAIN).ilog2());
-        let depth = (512 * KIB / chunk).max(nodes).min(WINDOW_BYTES / steps / chunk).max(1);
-        let short = (32 * KIB / nodes.ilog2() as usize).min(chunk);
-        Self { short, ring, chunk, depth, round: ROUND_BYTES }
+        // A round has at least two chunks for each node, so one can leave while another arrives.
+        let chunk = chunk.min(ROUND_BYTES / 2 / nodes.next_power_of_two());
+        let short = if nodes == 1 { 8 * KIB } else { 32 * KIB / nodes.ilog2() as usize };
+        Self {
+            short: short.min(chunk),
+            tree: (nodes * 32 * KIB).min(TREE_BYTES),
+            chunk,
+            least_chunk: if nodes > 2 { chunk.min(16 * KIB) } else { chunk },
+            window: if nodes == 1 { 2 * ranks * chunk } else { 512 * KIB },
+            round: ROUND_BYTES,
+        }
     }
 }
 
@@ -115,7 +119,7 @@ mod tests {
             let fifo = fifo_bytes(&layout);
             let sizes = Sizes::of(&layout, fifo);
             assert!(3 * ranks * fifo <= 24 << 20, "{sizes:?}");
-            assert!(sizes.depth * (2 * nodes - 1) * sizes.chunk <= WINDOW_BYTES, "{sizes:?}");
+            assert!(2 * nodes * sizes.chunk <= ROUND_BYTES, "{sizes:?}");
             assert!(sizes.short <= sizes.chunk && (ranks == 1 || 2 * sizes.chunk <= fifo));
         }
     }

@@ -1,7 +1,7 @@
-//! Which ranks make up which node.
+//! Which ranks make up which node, and which nodes make up which site.
 
 use serde::{Deserialize, Serialize};
-use std::{collections::HashMap, fmt, hash::Hash};
+use std::{collections::HashMap, fmt, hash::Hash, ops::Range};
 
 /// The most ranks in a job.
 pub(crate) const MAX_RANKS: usize = 16_384;
@@ -16,7 +16,7 @@ pub(crate) struct Rank(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct LocalRank(pub usize);
 
-/// A node's place in the ring.
+/// A node's place among all. The nodes of a site are neighbours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Node(pub usize);
 
@@ -33,29 +33,61 @@ pub(crate) struct Layout {
     places: Vec<(Node, LocalRank)>,
     /// How many ranks the nodes before each one hold, and then all of them.
     ranks_before: Vec<usize>,
+    /// The first node of each site, and then the number of nodes.
+    site_starts: Vec<usize>,
+    /// By node.
+    sites: Vec<usize>,
     largest_node: usize,
+    largest_site: usize,
 }
 
 impl Layout {
-    /// Groups ranks that have equal keys, in order of first appearance.
+    /// Groups ranks that have equal keys, in order of first appearance, at one site.
     pub(crate) fn by_key(keys: impl IntoIterator<Item = impl Eq + Hash>) -> Self {
-        let mut nodes = Vec::<Vec<Rank>>::new();
-        let mut places = Vec::new();
-        let mut seen = HashMap::new();
-        for (rank, key) in keys.into_iter().enumerate() {
-            let node = *seen.entry(key).or_insert_with(|| {
-                nodes.push(Vec::new());
-                nodes.len() - 1
+        Self::by_site(keys.into_iter().map(|key| ((), key)))
+    }
+
+    /// The same, where each rank has the key of its site and then that of its node.
+    pub(crate) fn by_site<S: Eq + Hash, K: Eq + Hash>(keys: impl Iterator<Item = (S, K)>) -> Self {
+        let mut by_site = Vec::<Vec<Vec<Rank>>>::new();
+        let mut site_numbers = HashMap::new();
+        let mut node_numbers = HashMap::new();
+        let mut world_size = 0;
+        for (site_key, node_key) in keys {
+            let site = *site_numbers.entry(site_key).or_insert_with(|| {
+                by_site.push(Vec::new());
+                by_site.len() - 1
             });
-            places.push((Node(node), LocalRank(nodes[node].len())));
-            nodes[node].push(Rank(rank));
+            let node = *node_numbers.entry((site, node_key)).or_insert_with(|| {
+                by_site[site].push(Vec::new());
+                by_site[site].len() - 1
+            });
+            by_site[site][node].push(Rank(world_size));
+            world_size += 1;
         }
-        let mut ranks_before = vec![0];
-        for (node, ranks) in nodes.iter().enumerate() {
-            ranks_before.push(ranks_before[node] + ranks.len());
+
+        let mut layout = Self {
+            nodes: Vec::new(),
+            places: vec![(Node(0), LocalRank(0)); world_size],
+            ranks_before: vec![0],
+            site_starts: vec![0],
+            sites: Vec::new(),
+            largest_node: by_site.iter().flatten().map(Vec::len).max().unwrap_or(0),
+            largest_site: by_site.iter().map(Vec::len).max().unwrap_or(0),
+        };
+        for (site, nodes) in by_site.into_iter().enumerate() {
+            for ranks in nodes {
+                let node = Node(layout.nodes.len());
+                for (local_rank, rank) in ranks.iter().enumerate() {
+                    layout.places[rank.0] = (node, LocalRank(local_rank));
+                }
+                layout.ranks_before.push(layout.ranks_before[node.0] + ranks.len());
+                layout.sites.push(site);
+                layout.nodes.push(ranks);
+            }
+            layout.site_starts.push(layout.nodes.len());
         }
-        let largest_node = nodes.iter().map(Vec::len).max().unwrap_or(0);
-        Self { nodes, places, ranks_before, largest_node }
+        layout
     }
 
     #[inline]
@@ -88,21 +120,29 @@ impl Layout {
         &self.nodes[node.0]
     }
 
-    /// The node `hops` places further round the ring.
-    pub(crate) fn after(&self, node: Node, hops: usize) -> Node {
-        Node((node.0 + hops) % self.node_count())
+    #[inline]
+    pub(crate) fn site_count(&self) -> usize {
+        self.site_starts.len() - 1
     }
 
-    /// How many hops lead from one node to another.
-    pub(crate) fn distance(&self, from: Node, to: Node) -> usize {
-        (to.0 + self.node_count() - from.0) % self.node_count()
+    /// In nodes.
+    pub(crate) fn largest_site(&self) -> usize {
+        self.largest_site
     }
 
-    /// How many ranks there are on `nodes` nodes in ring order, from `first` on.
-    pub(crate) fn ranks_across(&self, first: Node, nodes: usize) -> usize {
-        let end = first.0 + nodes;
-        let wrapped = end.saturating_sub(self.node_count());
-        self.ranks_before[end - wrapped] - self.ranks_before[first.0] + self.ranks_before[wrapped]
+    #[inline]
+    pub(crate) fn site_of(&self, node: Node) -> usize {
+        self.sites[node.0]
+    }
+
+    /// The nodes of these sites.
+    pub(crate) fn nodes_at(&self, sites: Range<usize>) -> Range<usize> {
+        self.site_starts[sites.start]..self.site_starts[sites.end]
+    }
+
+    /// How many ranks these nodes hold.
+    pub(crate) fn ranks_across(&self, nodes: Range<usize>) -> usize {
+        self.ranks_before[nodes.end] - self.ranks_before[nodes.start]
     }
 }
 
@@ -115,6 +155,13 @@ mod tests {
         let layout = Layout::by_key("bacabb".chars());
         assert_eq!(layout.ranks_on(Node(0)), [Rank(0), Rank(4), Rank(5)]);
         assert_eq!((layout.node_of(Rank(3)), layout.local_rank(Rank(3))), (Node(1), LocalRank(1)));
-        assert_eq!([1, 2, 3].map(|nodes| layout.ranks_across(Node(2), nodes)), [1, 4, 6]);
+        assert_eq!([0..1, 1..3, 0..3].map(|nodes| layout.ranks_across(nodes)), [3, 3, 6]);
+    }
+
+    #[test]
+    fn the_nodes_of_a_site_are_neighbours_whatever_the_order_of_ranks() {
+        let layout = Layout::by_site("xyxyx".chars().zip("abcba".chars()));
+        assert_eq!([0, 1, 2, 3, 4].map(|rank| layout.node_of(Rank(rank)).0), [0, 2, 1, 2, 0]);
+        assert_eq!((layout.nodes_at(0..1), layout.nodes_at(1..2)), (0..2, 2..3));
     }
 }

@@ -43,6 +43,16 @@ impl Topology {
         self.layout.node_of(rank) == self.node()
     }
 
+    #[inline]
+    pub(crate) fn site(&self) -> usize {
+        self.layout.site_of(self.node())
+    }
+
+    #[inline]
+    pub(crate) fn is_at_site(&self, rank: Rank) -> bool {
+        self.layout.site_of(self.layout.node_of(rank)) == self.site()
+    }
+
     /// The rank `distance` places after this one. `distance` is at most the number of ranks.
     #[inline]
     pub(crate) fn after(&self, distance: usize) -> Rank {

@@ -24,6 +24,9 @@ pub(crate) trait Channel {
         read: impl for<'a> FnOnce(&'a dyn Fn(LocalRank) -> &'a [u8]),
     ) -> Attempt;
 
+    /// Says that frames will pass to or from `peer`, so a link is needed.
+    fn connect(&self, _peer: Rank) {}
+
     /// Says that a frame from `from` will be wanted, though the call is held up elsewhere. Other
     /// channels may have filled that link, and its sender may be what this call is waiting for.
     fn expect(&self, _from: Rank) {}

@@ -10,6 +10,9 @@ pub(super) const RESUME: u16 = 2;
 /// The kinds from this one on belong to the messages.
 pub(crate) const FIRST_MESSAGE_KIND: u16 = 3;
 
+/// From this size on, a frame's bytes count for more than its latency.
+pub(super) const BULK_BYTES: usize = 16 << 10;
+
 /// The frames of one channel keep their order. Those of different channels do not block each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ChannelId {

@@ -12,7 +12,7 @@ use crate::{
     observe::Trace,
     op::{Attempt, Fault, Signature, Trouble},
     sync::lock,
-    topology::{LocalRank, Rank},
+    topology::{COALESCED_BYTES, LocalRank, Rank},
 };
 use smallvec::SmallVec;
 use std::{
@@ -43,6 +43,10 @@ pub(crate) struct JobChannel<'a> {
     unflushed: RefCell<SmallVec<[Rank; 8]>>,
     /// How many of its first sends and multicasts a [`DirectRound`](super::DirectRound) has done.
     pub sends_done: Cell<usize>,
+    /// Whether its frames are the program's data, which the counters show.
+    pub is_metered: Cell<bool>,
+    /// Whether it has many frames ready at once. Small ones then wait for the flush that ends a poll.
+    is_pipelined: Cell<bool>,
     round_start: Cell<Option<Instant>>,
     has_announced_vote: Cell<bool>,
 }
@@ -75,6 +79,8 @@ impl<'a> JobChannel<'a> {
             stalls: RefCell::default(),
             unflushed: RefCell::default(),
             sends_done: Cell::new(0),
+            is_metered: Cell::new(true),
+            is_pipelined: Cell::new(false),
             round_start: Cell::new(None),
             has_announced_vote: Cell::new(false),
         }
@@ -89,9 +95,12 @@ impl<'a> JobChannel<'a> {
 
     fn flush_backlogs(&self) -> Attempt {
         let mut unflushed = self.unflushed.borrow_mut();
-        for index in (0..unflushed.len()).rev() {
-            if self.attempt(unflushed[index], |link| Ok(link.flush()?))?.is_ready() {
-                unflushed.swap_remove(index);
+        let mut index = 0;
+        while let Some(&peer) = unflushed.get(index) {
+            if self.attempt(peer, |link| Ok(link.flush()?))?.is_ready() {
+                unflushed.remove(index);
+            } else {
+                index += 1;
             }
         }
         if unflushed.is_empty() { Poll::Ready(Ok(())) } else { Poll::Pending }
@@ -184,15 +193,30 @@ impl<'a> JobChannel<'a> {
     }
 
     #[inline]
+    fn count_sent(&self, to: Rank, bytes: usize) {
+        if self.is_metered.get() {
+            self.group.meters[to.0].sent.add(bytes);
+        }
+    }
+
+    #[inline]
+    fn count_received(&self, from: Rank, bytes: usize) {
+        if self.is_metered.get() {
+            self.group.meters[from.0].received.add(bytes);
+        }
+    }
+
+    #[inline]
     fn skips_send(&self) -> bool {
         self.sends_done.replace(self.sends_done.get().saturating_sub(1)) > 0
     }
 
     fn send_far(&self, to: Rank, frame: &[u8]) -> Attempt {
         self.attempt(to, |link| {
-            let is_taken = link.send(&self.header(frame), frame, false, self.pace)?;
+            let is_held = self.is_pipelined.get() && frame.len() <= COALESCED_BYTES;
+            let is_taken = link.send(&self.header(frame), frame, is_held, self.pace)?;
             let mut unflushed = self.unflushed.borrow_mut();
-            if is_taken && !unflushed.contains(&to) && !link.flush()? {
+            if is_taken && !unflushed.contains(&to) && (is_held || !link.flush()?) {
                 unflushed.push(to);
             }
             Ok(is_taken)
@@ -243,7 +267,7 @@ impl Channel for JobChannel<'_> {
         } else {
             ready!(self.send_far(to, frame))?;
         }
-        self.group.meters[to.0].sent.add(frame.len());
+        self.count_sent(to, frame.len());
         Poll::Ready(Ok(()))
     }
 
@@ -264,7 +288,7 @@ impl Channel for JobChannel<'_> {
         }
         for neighbour in neighbours {
             self.pace.touch(neighbour.place);
-            self.group.meters[neighbour.rank.0].sent.add(frame.len());
+            self.count_sent(neighbour.rank, frame.len());
         }
         self.note_progress();
         Poll::Ready(Ok(()))
@@ -286,7 +310,7 @@ impl Channel for JobChannel<'_> {
                 Ok(is_done)
             }))?;
         }
-        self.group.meters[from.0].received.add(frame.len());
+        self.count_received(from, frame.len());
         Poll::Ready(Ok(()))
     }
 
@@ -296,7 +320,7 @@ impl Channel for JobChannel<'_> {
         len: usize,
         read: impl for<'a> FnOnce(&'a dyn Fn(LocalRank) -> &'a [u8]),
     ) -> Attempt {
-        let Group { neighbours, local_rank, meters, .. } = self.group;
+        let Group { neighbours, local_rank, .. } = self.group;
         let mut node = ready!(self.node());
         for Neighbour { rank, place, .. } in neighbours {
             self.pace.touch(*place);
@@ -311,10 +335,18 @@ impl Channel for JobChannel<'_> {
         });
         for Neighbour { rank, place, .. } in neighbours {
             node.links[*place].pop(self.id(), self.pace);
-            meters[rank.0].received.add(len);
+            self.count_received(*rank, len);
         }
         self.note_progress();
         Poll::Ready(Ok(()))
+    }
+
+    /// Any error is met again later.
+    #[inline]
+    fn connect(&self, peer: Rank) {
+        if self.place(peer).is_none() {
+            let _ = self.group.links.tcp(self.group.members[peer.0], Dial::IfLater);
+        }
     }
 
     /// Looking for the frame moves other channels' out of its way. Any error is met again later.
@@ -341,6 +373,7 @@ impl Channel for JobChannel<'_> {
     }
 
     fn begin_round(&self) {
+        self.is_pipelined.set(true);
         self.round_start.set(self.trace.map(|_| Instant::now()));
     }
 

@@ -7,6 +7,11 @@ pub(crate) trait Link: Send {
     /// The most payload in a frame.
     fn max_payload(&self) -> usize;
 
+    /// Whether a wait for this link may be long and steady, so that spinning would waste a core.
+    fn crosses_network(&self) -> bool {
+        false
+    }
+
     /// Takes a whole frame, or returns false if there is no room. Once the peer has read all earlier
     /// frames, there is room. With `more`, the link may hold it back until the next send or flush.
     fn send(&mut self, header: &Header, payload: &[u8], more: bool) -> Result<bool, LinkError>;

@@ -6,7 +6,7 @@ use super::{
     multiplexer::OpenContexts,
     shm::{Fifo, NodeLinks, NodeMemory, Shape},
     sleep::Sleepers,
-    tcp::TcpLink,
+    tcp::{Crew, Path, TcpLink},
 };
 use crate::{
     net::{DataStream, Descriptor, LinkError},
@@ -17,7 +17,7 @@ use std::{
     io,
     os::fd::OwnedFd,
     sync::{
-        Mutex, MutexGuard, OnceLock,
+        Arc, Mutex, MutexGuard, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering, fence},
     },
     time::{Duration, Instant},
@@ -53,6 +53,7 @@ pub(crate) struct Links {
     /// Whether the scheduler seems to have put two ranks on one core for now, with the same effect.
     pub(super) shares_core: AtomicBool,
     peers: Box<[Peer]>,
+    has_remote_link: AtomicBool,
     /// The processes that share memory with this one, itself included, by place.
     neighbours: Box<[ProcessId]>,
     shape: Shape,
@@ -65,6 +66,7 @@ pub(crate) struct Links {
     /// It changes whenever a thread has moved something.
     pub(super) activity: AtomicU64,
     dial: Box<dyn Fn(ProcessId) + Send + Sync>,
+    crew: Arc<Crew>,
 }
 
 pub(crate) type SharedLink = Multiplexer<Fifo>;
@@ -90,7 +92,7 @@ impl Links {
     pub(crate) fn new(
         me: ProcessId,
         layout: &Layout,
-        is_oversubscribed: bool,
+        cores_per_rank: f32,
         dial: impl Fn(ProcessId) + Send + Sync + 'static,
     ) -> io::Result<Self> {
         let here = layout.ranks_on(layout.node_of(Rank(me.0)));
@@ -102,9 +104,10 @@ impl Links {
         let open = OpenContexts::default();
         Ok(Self {
             me,
-            is_oversubscribed,
+            is_oversubscribed: cores_per_rank < 1.0,
             shares_core: AtomicBool::new(false),
             peers,
+            has_remote_link: AtomicBool::new(false),
             shape: Shape { processes: neighbours.len(), fifo_bytes: fifo_bytes(layout) },
             memory: OnceLock::new(),
             loopback: Mutex::new(Multiplexer::new(Loopback::default(), open.clone())),
@@ -114,6 +117,7 @@ impl Links {
             activity: AtomicU64::new(0),
             neighbours,
             dial: Box::new(dial),
+            crew: Arc::new(Crew::new(cores_per_rank as usize)),
         })
     }
 
@@ -155,16 +159,71 @@ impl Links {
         peer > self.me || !was_dialled
     }
 
-    pub(crate) fn connected(&self, peer: ProcessId, socket: Result<Descriptor, LinkError>) {
-        let link = |socket| {
-            let stream = DataStream(socket);
-            let failed =
-                |cause| LinkError::Local(format!("it cannot watch a socket: {cause}").into());
-            self.sleepers.watch(&stream).map_err(failed)?;
-            Ok(Box::new(Mutex::new(Multiplexer::new(TcpLink::new(stream), self.open.clone()))))
+    pub(crate) fn connected(&self, peer: ProcessId, socket: Result<(Descriptor, Path), LinkError>) {
+        let link = |(socket, path)| {
+            let link = TcpLink::new(self.adopt(socket)?, path, self.crew.clone());
+            Ok(Box::new(Mutex::new(Multiplexer::new(link, self.open.clone()))))
         };
         self.peers[peer.0].tcp.get_or_init(|| socket.and_then(link));
         self.wake();
+    }
+
+    /// Answers a link's wish for a further flow to send on, with `None` if there is none to be had.
+    pub(crate) fn add_outgoing_flow(&self, peer: ProcessId, socket: Option<Descriptor>) {
+        if let Some(link) = self.existing(peer) {
+            let stream = socket.and_then(|socket| self.adopt(socket).ok());
+            lock(link).link.writer.add(stream);
+            self.wake();
+        }
+    }
+
+    /// Takes a further flow on which `peer` will send. Only then may the peer hear so, on what this
+    /// returns. It is `None` if the link is not there yet, or cannot take the flow.
+    pub(crate) fn add_incoming_flow(
+        &self,
+        peer: ProcessId,
+        socket: Descriptor,
+    ) -> Option<Arc<DataStream>> {
+        let link = self.existing(peer)?;
+        let stream = self.adopt(socket).ok()?;
+        lock(link).link.reader.add(stream.clone());
+        Some(stream)
+    }
+
+    fn adopt(&self, socket: Descriptor) -> Result<Arc<DataStream>, LinkError> {
+        let stream = DataStream(socket);
+        let failed = |cause| LinkError::Local(format!("it cannot watch a socket: {cause}").into());
+        self.sleepers.watch(&stream).map_err(failed)?;
+        if stream.is_remote() {
+            stream.suit_path();
+            self.has_remote_link.store(true, Ordering::Relaxed);
+        }
+        Ok(Arc::new(stream))
+    }
+
+    fn existing(&self, peer: ProcessId) -> Option<&Mutex<Multiplexer<TcpLink>>> {
+        self.peers[peer.0].tcp.get()?.as_deref().ok()
+    }
+
+    /// The bytes a second at which TCP has lately carried data to `peer`, if it has carried enough.
+    pub(crate) fn take_rate(&self, peer: ProcessId) -> Option<f64> {
+        lock(self.existing(peer)?).link.writer.take_rate()
+    }
+
+    /// How many TCP connections carry data to `peer`.
+    pub(crate) fn flow_count(&self, peer: ProcessId) -> usize {
+        self.existing(peer).map_or(0, |link| lock(link).link.writer.flow_count())
+    }
+
+    /// Whether any link crosses a network.
+    pub(super) fn has_remote_link(&self) -> bool {
+        self.has_remote_link.load(Ordering::Relaxed)
+    }
+
+    /// As [`DataStream::nudge`], for every link.
+    pub(super) fn nudge(&self) -> bool {
+        let links = (0..self.peers.len()).filter_map(|peer| self.existing(ProcessId(peer)));
+        links.filter(|link| lock(link).link.writer.nudge()).count() > 0
     }
 
     /// Whether a socket will tell if `peer` exits, and only after all that it has sent.
@@ -279,8 +338,9 @@ impl Links {
     /// Comes before the sockets close, so that this process's last frames still arrive.
     pub(crate) fn linger(&self) {
         let start = Instant::now();
-        for link in self.peers.iter().filter_map(|peer| peer.tcp.get()?.as_ref().ok()) {
-            lock(link).link.stream.linger(LINGER.saturating_sub(start.elapsed()));
+        let links = (0..self.peers.len()).filter_map(|peer| self.existing(ProcessId(peer)));
+        for stream in links.flat_map(|link| lock(link).link.writer.streams()) {
+            stream.linger(LINGER.saturating_sub(start.elapsed()));
         }
     }
 }

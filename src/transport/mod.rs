@@ -35,4 +35,7 @@ pub(crate) use pace::Pace;
 pub(crate) use pair_round::PairRound;
 pub(crate) use round::DirectRound;
 pub(crate) use shm::can_share_memory;
+#[cfg(any(test, fuzzing))]
+pub(crate) use tcp::Segment;
+pub(crate) use tcp::{FlowNews, Path};
 pub(crate) use waiter::{LONGEST_SLEEP, Waiter};

@@ -6,7 +6,7 @@
 
 use super::{
     ChannelId, Header, Pace,
-    frame::{PAUSE, RESUME},
+    frame::{BULK_BYTES, PAUSE, RESUME},
     link::Link,
 };
 use crate::{net::LinkError, sync::lock, topology::ContextId};
@@ -121,7 +121,16 @@ impl<L: Link + ?Sized> Multiplexer<L> {
     #[inline]
     pub(super) fn note_sent(&mut self, bytes: usize, pace: &Pace) {
         self.unchecked += size_of::<Header>() + bytes;
+        self.note_traffic(bytes, bytes, pace);
         pace.note_activity();
+    }
+
+    /// Counts `bytes` of a frame that has `frame_bytes`.
+    #[inline(always)]
+    fn note_traffic(&self, bytes: usize, frame_bytes: usize, pace: &Pace) {
+        if frame_bytes >= BULK_BYTES && self.link.crosses_network() {
+            pace.note_bulk(bytes);
+        }
     }
 
     /// As [`Link::anticipate`]. Returns false if there is surely nothing for `peek` to show.
@@ -138,6 +147,7 @@ impl<L: Link + ?Sized> Multiplexer<L> {
         let Some(placed) = self.link.anticipate(header, room)? else { return Ok(false) };
         if placed > 0 {
             self.taken = placed;
+            self.note_traffic(placed, room.len(), pace);
             pace.note_activity();
         }
         Ok(true)
@@ -229,6 +239,7 @@ impl<L: Link + ?Sized> Multiplexer<L> {
         let read = self.link.read(self.taken, &mut payload[self.taken..])?;
         if read > 0 {
             self.taken += read;
+            self.note_traffic(read, payload.len(), pace);
             pace.note_activity();
         }
         Ok(self.taken == payload.len())

@@ -1,6 +1,9 @@
 //! Channels that share a socket with little room, in seeded orders.
 
-use super::{ChannelId, Header, Multiplexer, Pace, tcp::TcpLink};
+use super::{
+    ChannelId, Header, Multiplexer, Pace, Path,
+    tcp::{Crew, TcpLink},
+};
 use crate::{
     net::{DataStream, Descriptor},
     op::Signature,
@@ -21,7 +24,9 @@ fn pair() -> [Multiplexer<TcpLink>; 2] {
         let socket = Descriptor::new(|| Ok(socket.into())).unwrap();
         socket.set_send_buffer_size(10_000).unwrap();
         let open = Arc::new(Mutex::new([CONTEXT].into_iter().collect()));
-        Multiplexer::new(TcpLink::new(DataStream(socket)), open)
+        let path = Path { cards: 1, tell: Box::new(drop) };
+        let link = TcpLink::new(Arc::new(DataStream(socket)), path, Arc::new(Crew::new(1)));
+        Multiplexer::new(link, open)
     })
 }
 

@@ -10,6 +10,8 @@ pub(crate) struct Pace {
     pub(super) touched: Cell<u64>,
     /// Whether a call waits for something that wakes nobody, such as a device.
     pub(super) is_unheralded: Cell<bool>,
+    /// The bytes of large frames that have crossed a network, since they were last taken.
+    pub(super) bulk_bytes: Cell<usize>,
     pub(super) limit: Cell<Option<Duration>>,
     pub(super) phase: Cell<Phase>,
 }
@@ -49,6 +51,11 @@ impl Pace {
     /// Whether the thread may sleep after this poll.
     pub(crate) fn is_sleepy(&self) -> bool {
         self.phase.get() == Phase::Sleeping
+    }
+
+    #[inline]
+    pub(super) fn note_bulk(&self, bytes: usize) {
+        self.bulk_bytes.set(self.bulk_bytes.get() + bytes);
     }
 
     #[inline]

@@ -68,19 +68,19 @@ impl DirectRound for PairRound<'_> {
         let is_expected =
             header.signature() == self.signature && header.payload_len() == len(self.peer);
         let is_at_hand =
-            self.link.stashed_payload(id).is_none() && self.link.link.payload().is_some();
+            self.link.stashed_payload(id).is_none() && self.link.link.reader.payload().is_some();
         (is_expected && is_at_hand).then_some(())
     }
 
     #[inline(always)]
     fn frame(&self, _: Rank) -> &[u8] {
-        self.link.link.payload().expect("a frame is read only once it has come")
+        self.link.link.reader.payload().expect("a frame is read only once it has come")
     }
 
     #[inline(always)]
     fn take_frames(&mut self, len: impl Fn(Rank) -> usize) {
         let id = self.id();
-        self.link.link.skip_payload();
+        self.link.link.reader.skip_payload();
         self.link.pop(id, self.pace);
         self.group.meters[self.peer.0].received.add(len(self.peer));
     }

@@ -22,6 +22,17 @@ pub(crate) const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// would cost them a system call for every frame.
 const NAP: Duration = Duration::from_micros(500);
 
+/// Large frames that move at fewer bytes a second than this are waiting for their link. Its buffers
+/// hide the time that waking takes, so the thread sleeps at once.
+const LINK_BOUND_RATE: f64 = 1e9;
+/// That rate is taken over this long, and is forgotten if no such frame moves for the second time.
+const RATE_PERIOD: Duration = Duration::from_millis(1);
+const RATE_MEMORY: Duration = Duration::from_millis(20);
+
+/// After this long with nothing moving, sockets that hold unsent bytes are nudged. That is repeated
+/// ever more seldom.
+const FIRST_NUDGE: Duration = Duration::from_millis(4);
+
 /// A yield of this length has let another rank take its turn on this core. In a shorter one nothing
 /// else ran, and a longer one went to a thread that computes, beside which spinning still pays.
 const RANKS_TURN: Range<Duration> = Duration::from_micros(2)..Duration::from_micros(200);
@@ -67,12 +78,27 @@ pub(crate) struct Waiter<'a> {
     activity: u64,
     /// If this thread counts as a sleeper, how often sleepers had been woken when it began to.
     wakes: Option<u64>,
+    /// Since when large frames have been counted.
+    counting_since: Option<Instant>,
+    is_link_bound: bool,
+    /// How long the wait will have lasted at the next nudge, if one is to come.
+    next_nudge: Option<Duration>,
 }
 
 impl<'a> Waiter<'a> {
     #[inline]
     pub(crate) fn new(links: &'a Links, pace: &'a Pace) -> Self {
-        Self { links, pace, spins: 0, idle_since: None, activity: 0, wakes: None }
+        Self {
+            links,
+            pace,
+            spins: 0,
+            idle_since: None,
+            activity: 0,
+            wakes: None,
+            counting_since: None,
+            is_link_bound: false,
+            next_nudge: Some(FIRST_NUDGE),
+        }
     }
 
     /// Calls `poll` whenever it may have something new to see, until it is ready.
@@ -112,6 +138,7 @@ impl<'a> Waiter<'a> {
         self.withdraw();
         self.spins = 0;
         self.idle_since = None;
+        self.next_nudge = Some(FIRST_NUDGE);
         self.pace.phase.set(Phase::Brief);
     }
 
@@ -130,7 +157,7 @@ impl<'a> Waiter<'a> {
     /// Passes some time after a poll in which nothing moved.
     #[inline]
     pub(crate) fn rest(&mut self) {
-        if self.spins < SPINS && self.links.may_spin() {
+        if self.spins < SPINS && !self.is_link_bound && self.links.may_spin() {
             self.spins += 1;
         } else {
             self.yield_or_sleep();
@@ -143,6 +170,10 @@ impl<'a> Waiter<'a> {
         let waited = now - *self.idle_since.get_or_insert(now);
         let limit = self.pace.limit.take().map_or(LONGEST_SLEEP, |limit| limit.min(LONGEST_SLEEP));
         let is_unheralded = self.pace.is_unheralded.take();
+        self.measure_bulk(now);
+        if self.is_link_bound {
+            self.pace.phase.set(Phase::Sleeping);
+        }
         if !self.pace.is_sleepy() {
             let period = if self.links.is_oversubscribed { SHORT_YIELDING } else { YIELDING };
             if waited >= BRIEF {
@@ -158,6 +189,7 @@ impl<'a> Waiter<'a> {
         }
         let soon = (waited / 32).min(Duration::from_millis(10));
         let limit = if is_unheralded { limit.min(soon) } else { limit };
+        let limit = self.nudge_if_due(waited).map_or(limit, |next| limit.min(next));
         let is_busy = self.others_were_active();
         if is_busy || limit < NAP {
             self.withdraw();
@@ -174,6 +206,31 @@ impl<'a> Waiter<'a> {
                 memory.announce_sleep(doorbell);
             }
         }));
+    }
+
+    /// Returns the time until the next nudge.
+    fn nudge_if_due(&mut self, waited: Duration) -> Option<Duration> {
+        if self.next_nudge.filter(|_| self.links.has_remote_link())? <= waited {
+            self.next_nudge = self.links.nudge().then(|| waited + FIRST_NUDGE.max(waited / 4));
+        }
+        Some((self.next_nudge? - waited).max(NAP))
+    }
+
+    fn measure_bulk(&mut self, now: Instant) {
+        let bytes = self.pace.bulk_bytes.get();
+        let Some(since) = self.counting_since else {
+            self.counting_since = (self.pace.bulk_bytes.take() > 0).then_some(now);
+            return;
+        };
+        let period = now - since;
+        if bytes > 0 && period >= RATE_PERIOD {
+            self.is_link_bound = (bytes as f64) < LINK_BOUND_RATE * period.as_secs_f64();
+            self.pace.bulk_bytes.set(0);
+            self.counting_since = Some(now);
+        } else if period >= RATE_MEMORY {
+            self.is_link_bound = false;
+            self.counting_since = None;
+        }
     }
 
     #[inline]

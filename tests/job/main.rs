@@ -10,6 +10,7 @@ mod hosts;
 mod launchers;
 mod messages;
 mod namespaces;
+mod networks;
 mod observing;
 mod parameter_server;
 mod pipeline;

@@ -4,21 +4,34 @@ use crate::{
     harness::{IS_RANK, Job, Process, all_succeed, clean_command, given, skip},
     reference::check_sum,
 };
-use std::time::{Duration, Instant};
+use std::{
+    process::Command,
+    time::{Duration, Instant},
+};
 use tierce::{Error, ErrorKind, HeterParallelContext, Result};
+
+fn unshare() -> Command {
+    let mut command = clean_command("unshare");
+    command.args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"));
+    command.args(["--net", "--mount", "--uts", "--pid", "--kill-child", "--mount-proc"]);
+    command.env("PATH", given("PATH") + ":/usr/sbin:/sbin");
+    command
+}
+
+/// If this machine cannot make networks, it says that the test is skipped.
+pub fn has_namespaces() -> bool {
+    let can =
+        unshare().args(["ip", "link", "add", "type", "veth"]).status().is_ok_and(|s| s.success());
+    if !can {
+        assert!(given("CI").is_empty(), "CI must be able to make network namespaces");
+        skip("it needs `ip` and user namespaces");
+    }
+    can
+}
 
 /// Has `script` start the ranks, as root of new namespaces, and gives what they printed.
 pub fn in_namespaces(job: &Job, script: &str) -> Option<String> {
-    let unshare = || {
-        let mut command = clean_command("unshare");
-        command.args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"));
-        command.args(["--net", "--mount", "--uts", "--pid", "--kill-child", "--mount-proc"]);
-        command.env("PATH", given("PATH") + ":/usr/sbin:/sbin");
-        command
-    };
-    if !unshare().args(["ip", "link", "add", "type", "veth"]).status().is_ok_and(|s| s.success()) {
-        assert!(given("CI").is_empty(), "CI must be able to make network namespaces");
-        skip("it needs `ip` and user namespaces");
+    if !has_namespaces() {
         return None;
     }
     let mut cluster = unshare();

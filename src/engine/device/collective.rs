@@ -2,7 +2,6 @@
 
 use super::{binding::DeviceBinding, gpu::Gpu};
 use crate::{
-    algorithms::select,
     cuda::{CAPTURING, Event, Gate, Kernel, Loan, Math, Region, Span, Stream},
     engine::{average::Buckets, call::Call},
     error::{ErrorKind, Result},
@@ -106,7 +105,7 @@ impl Gpu {
         let is_alone = topology.ranks_here().len() == 1;
         let nccl_can =
             !task.shape.reduces() || Math::of(task.reducer.dtype, task.reducer.op).is_some();
-        let suits = topology.is_one_node() || Self::can_pipeline(task, select(topology, task));
+        let suits = topology.is_one_node() || Self::can_pipeline(task, &call.select(task));
         if !(suits && (is_alone || nccl_can && self.meet_node(call).await?)) {
             let reason = match (suits, nccl_can) {
                 (false, _) => "only a large allreduce or broadcast is pipelined between nodes",

@@ -36,8 +36,9 @@ use std::{
 const RUN_BYTES: usize = 2 << 20;
 
 impl Gpu {
-    pub(super) fn can_pipeline(task: &Task<'_>, algorithm: Algorithm) -> bool {
-        matches!(task.shape, Shape::AllReduce | Shape::Broadcast(_)) && algorithm.is_hierarchical()
+    pub(super) fn can_pipeline(task: &Task<'_>, algorithm: &Algorithm) -> bool {
+        matches!(task.shape, Shape::AllReduce | Shape::Broadcast(_))
+            && matches!(algorithm, Algorithm::Hierarchy(_))
     }
 
     #[expect(clippy::await_holding_refcell_ref, reason = "a GPU has one call at a time")]
@@ -56,8 +57,9 @@ impl Gpu {
         }
         // Between nodes, the work is done in place, on the copy in pinned memory.
         let in_place = Task { input: Shares::NONE, output: Shares::Whole(data.bytes), ..*task };
-        for round in in_place.rounds(call.topology) {
-            let plan = &algorithm.hierarchy(call.topology, round).between_nodes();
+        for round in in_place.each_round(call.topology) {
+            let plan = algorithm.hierarchy(call.topology, round).expect("it can be pipelined");
+            let plan = &plan.between_nodes();
             let mut pinned = self.host_output.borrow_mut();
             let stage = DeviceStage {
                 gpu: self,

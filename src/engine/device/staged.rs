@@ -4,7 +4,7 @@ use super::gpu::Gpu;
 use crate::{
     cuda::{Span, Stretch},
     engine::call::Call,
-    op::{Fault, Round, Shape, Task, View},
+    op::{Fault, Rounds, Shape, Task, View},
     topology::{ROUND_BYTES, Rank},
     transport::Votes,
 };
@@ -29,7 +29,7 @@ impl Gpu {
         let output_end = task.output.total().min(ROUND_BYTES);
         let is_in_place =
             !task.has_input() && !matches!(task.shape, Shape::Broadcast(_) | Shape::Exchange);
-        for round in task.rounds(call.topology) {
+        for round in task.each_round(call.topology) {
             let mut source = host_input.begin();
             let mut target = host_output.begin();
             if task.has_input() {
@@ -45,12 +45,12 @@ impl Gpu {
             let has_landed = || Ok(target.has_landed(output_end)? && source.has_landed(input_end)?);
             self.wait_for(call.channel, has_landed).await?;
 
-            let packed = Round {
+            let packed = Rounds {
                 input: round.input.within(ROUND_BYTES),
                 output: round.output.within(ROUND_BYTES),
                 ..round
             };
-            call.round(task, algorithm, packed, source.lend().1, target.lend().1).await?;
+            call.rounds(task, &algorithm, packed, source.lend().1, target.lend().1).await?;
             target.upload(
                 &self.comm,
                 output,

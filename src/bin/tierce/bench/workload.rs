@@ -45,8 +45,11 @@ impl Workload {
         let is_dealt = !matches!(collective, AllReduce | Broadcast | Reduce);
         let count = if is_dealt { (count / ranks).max(1) * ranks } else { count };
         let sums = (0..PERIOD).map(|i| (0..ranks).map(|rank| input(rank, i)).sum()).collect();
-        let wire = std::env::var("TIERCE_WIRE").unwrap_or_default().trim().to_lowercase();
-        let is_lossy = matches!(&*wire, "bf16" | "int8")
+        let is_exact = |name| {
+            let wire = std::env::var(name).unwrap_or_default();
+            matches!(&*wire.trim().to_lowercase(), "" | "exact")
+        };
+        let is_lossy = !(is_exact("TIERCE_WIRE") && is_exact("TIERCE_SITE_WIRE"))
             && matches!(collective, AllReduce | Reduce | ReduceScatter);
         let slack =
             if is_lossy { LARGEST * (ranks * ctx.node_count()) as f32 / 250.0 } else { 0.0 };

@@ -1,5 +1,6 @@
 //! What a node has, and what it lacks.
 
+use super::cards::Cards;
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 use std::{fmt, net::IpAddr};
@@ -9,7 +10,7 @@ use tierce::Device;
 pub struct Host {
     name: String,
     address: IpAddr,
-    interface: String,
+    pub cards: Cards,
     cores: usize,
     open_files: u64,
     gpus: Result<usize, String>,
@@ -18,33 +19,13 @@ pub struct Host {
     nccl: Result<Option<String>, String>,
 }
 
-fn interface(address: IpAddr) -> String {
-    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
-    let holds =
-        |i: &&if_addrs::Interface| i.ip() == address || i.is_loopback() && address.is_loopback();
-    let Some(name) = interfaces.iter().find(holds).map(|found| &found.name) else {
-        return "unknown".into();
-    };
-    let number = |file| {
-        std::fs::read_to_string(format!("/sys/class/net/{name}/{file}"))
-            .ok()?
-            .trim()
-            .parse::<u32>()
-            .ok()
-    };
-    let mtu = number("mtu").map_or(String::new(), |mtu| format!(", MTU {mtu}"));
-    format!(
-        "{name}{mtu}{}",
-        number("speed").map_or(String::new(), |speed| format!(", rated {speed} Mbit/s"))
-    )
-}
-
 impl Host {
-    pub fn here(address: IpAddr) -> Self {
+    /// The job uses the cards at these addresses, of which the first names the node.
+    pub fn here(cards: &[IpAddr]) -> Self {
         Self {
             name: rustix::system::uname().nodename().to_string_lossy().into(),
-            address,
-            interface: interface(address),
+            address: cards[0],
+            cards: Cards::here(cards),
             cores: std::thread::available_parallelism().map_or(1, usize::from),
             open_files: getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX),
             gpus: Device::count().map_err(|error| error.to_string()),
@@ -54,13 +35,16 @@ impl Host {
     }
 
     pub fn details(&self) -> String {
-        let Self { interface, cores, open_files, .. } = self;
+        let Self { cards, cores, open_files, .. } = self;
+        let used = cards.used.iter().map(|card| format!("  interface: {card}\n"));
+        let idle = cards.idle.iter().map(|card| format!("  not in use: {card}\n"));
+        let cards: String = used.chain(idle).collect();
         let gpus = self.gpus.as_ref().map_or_else(|why| format!("none ({why})"), usize::to_string);
         let nccl =
             self.nccl.clone().map_or_else(|why| why, |found| found.unwrap_or("not found".into()));
         let version = env!("CARGO_PKG_VERSION");
         format!(
-            "  tierce {version}; {cores} cores; up to {open_files} open files\n  interface: {interface}\n  GPUs: {gpus}\n  NCCL: {nccl}"
+            "  tierce {version}; {cores} cores; up to {open_files} open files\n{cards}  GPUs: {gpus}\n  NCCL: {nccl}"
         )
     }
 

@@ -1,5 +1,6 @@
 //! One rank of `tierce doctor`. Rank 0 prints what all have found.
 
+mod cards;
 mod host;
 mod links;
 
@@ -9,9 +10,23 @@ use std::{
     io::{self, Write},
     time::Duration,
 };
-use tierce::{ErrorKind, HeterParallelContext, Options};
+use tierce::{ErrorKind, HeterParallelContext, Options, ReduceOp, diagnosis};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+/// The sizes for which the plan is shown.
+const PLANNED_KIB: [usize; 3] = [1, 256, 25 << 10];
+/// So many allreduces let the context measure its network. Each should take this many seconds.
+const TRIAL_CALLS: usize = 4;
+const TRIAL_SECONDS: f64 = 0.3;
+
+type Problems = Vec<(String, &'static str)>;
+
+struct Node {
+    host: Host,
+    ranks: Vec<usize>,
+    site: usize,
+}
 
 pub fn examine() -> Result<()> {
     let mut options = Options::default();
@@ -32,51 +47,111 @@ pub fn examine() -> Result<()> {
     })
 }
 
-fn report(ctx: &HeterParallelContext) -> Result<()> {
-    let print =
-        |text: String| if ctx.rank() == 0 { writeln!(io::stdout(), "{text}") } else { Ok(()) };
-    let endpoints = ctx.endpoints();
-    let mut nodes = Vec::<Vec<usize>>::new();
-    for (rank, endpoint) in endpoints.iter().enumerate() {
-        match nodes.iter_mut().find(|node| endpoints[node[0]].ip() == endpoint.ip()) {
-            Some(node) => node.push(rank),
-            None => nodes.push(vec![rank]),
-        }
-    }
-    let leaders: Vec<_> = nodes.iter().map(|node| node[0]).collect();
-    let own = (ctx.local_rank() == 0).then(|| Host::here(endpoints[ctx.rank()].ip()));
-    let hosts: Vec<Host> = gather(ctx, &own)?.into_iter().flatten().collect();
+fn print(ctx: &HeterParallelContext, text: &str) -> io::Result<()> {
+    if ctx.rank() == 0 { writeln!(io::stdout(), "{text}") } else { Ok(()) }
+}
 
-    let mut problems = Vec::new();
-    print(format!("{} ranks on {} nodes", ctx.world_size(), nodes.len()))?;
-    for (host, ranks) in hosts.iter().zip(&nodes) {
-        print(format!("\n{host}: ranks {ranks:?}\n{}", host.details()))?;
+fn report(ctx: &HeterParallelContext) -> Result<()> {
+    let nodes = find_nodes(ctx)?;
+    let sites: Vec<_> = nodes.chunk_by(|a, b| a.site == b.site).collect();
+    let at_sites =
+        if sites.len() > 1 { format!(", at {} sites", sites.len()) } else { String::new() };
+    print(ctx, &format!("{} ranks on {} nodes{at_sites}", ctx.world_size(), nodes.len()))?;
+    let mut problems = Problems::new();
+    for Node { host, ranks, site } in &nodes {
+        let at_site = if sites.len() > 1 { format!(", at site {site}") } else { String::new() };
+        print(ctx, &format!("\n{host}: ranks {ranks:?}{at_site}\n{}", host.details()))?;
         problems.extend(host.problems(ranks.len(), ctx.world_size()));
     }
-    if nodes.len() > 1 {
-        print("\nthe ring".into())?;
-        let mut rates = Vec::new();
-        for (from, to) in (0..nodes.len()).map(|from| (from, (from + 1) % nodes.len())) {
-            let [latency, rate] = links::measure(ctx, leaders[from], leaders[to])?;
-            let name = format!("{} -> {}", hosts[from], hosts[to]);
-            print(format!(
-                "  {name}: {:.2} Gbit/s, round trip {:.0} us",
-                rate / 1e9,
-                latency * 1e6
-            ))?;
-            rates.push((name, rate));
-        }
-        problems.extend(links::problems(&rates));
+
+    let mut slowest = f64::INFINITY;
+    for site in &sites {
+        let title = if sites.len() > 1 {
+            format!("inside site {}", site[0].site)
+        } else {
+            "between nodes".into()
+        };
+        let ring: Vec<_> = site.iter().collect();
+        slowest = slowest.min(measure_ring(ctx, &title, &ring, &mut problems)?);
     }
-    print(String::new())?;
-    problems.iter().try_for_each(|(problem, remedy)| {
-        print(format!("problem: {problem}\n  remedy: {remedy}"))
-    })?;
+    let ring: Vec<_> = sites.iter().map(|site| &site[0]).collect();
+    slowest = slowest.min(measure_ring(ctx, "between sites", &ring, &mut problems)?);
+    if nodes.len() > 1 {
+        show_plan(ctx, slowest)?;
+    }
+
+    print(ctx, "")?;
+    let cards: Vec<_> = nodes.iter().map(|node| &node.host.cards).collect();
+    if let Some(list) = cards::better_list(&cards) {
+        print(
+            ctx,
+            &format!(
+                "suggestion: every node has a card that is not in use: try TIERCE_IFACE={list}"
+            ),
+        )?;
+    }
+    for (problem, remedy) in &problems {
+        print(ctx, &format!("problem: {problem}\n  remedy: {remedy}"))?;
+    }
     match problems.len() {
-        0 => Ok(print("no problems found".into())?),
+        0 => Ok(print(ctx, "no problems found")?),
         count if ctx.rank() == 0 => Err(format!("problems found: {count}").into()),
         _ => Ok(()),
     }
+}
+
+/// In the order of their sites.
+fn find_nodes(ctx: &HeterParallelContext) -> Result<Vec<Node>> {
+    let endpoints = ctx.endpoints();
+    let sites = ctx.sites();
+    let own = (ctx.local_rank() == 0).then(|| Host::here(&diagnosis::cards(ctx)));
+    let mut nodes = Vec::new();
+    for (leader, host) in gather(ctx, &own)?.into_iter().enumerate() {
+        let Some(host) = host else { continue };
+        let is_there = |&rank: &usize| endpoints[rank].ip() == endpoints[leader].ip();
+        let ranks = (0..ctx.world_size()).filter(is_there).collect();
+        nodes.push(Node { host, ranks, site: sites[leader] });
+    }
+    nodes.sort_by_key(|node| node.site);
+    Ok(nodes)
+}
+
+/// Measures the link from each node to the next. Returns the lowest rate, in bits a second.
+fn measure_ring(
+    ctx: &HeterParallelContext,
+    title: &str,
+    ring: &[&Node],
+    problems: &mut Problems,
+) -> Result<f64> {
+    let mut rates = Vec::new();
+    if ring.len() > 1 {
+        print(ctx, &format!("\nlinks {title}"))?;
+        for (from, to) in ring.iter().zip(ring.iter().cycle().skip(1)) {
+            let found = links::measure(ctx, from.ranks[0], to.ranks[0])?;
+            let name = format!("{} -> {}", from.host, to.host);
+            print(ctx, &format!("  {name}: {found}"))?;
+            rates.push((name, found.rate));
+        }
+    }
+    problems.extend(links::problems(&rates));
+    Ok(rates.iter().map(|link| link.1).fold(f64::INFINITY, f64::min))
+}
+
+/// Shows what a job would settle on after its first few calls, where the slowest link has this rate.
+fn show_plan(ctx: &HeterParallelContext, rate: f64) -> Result<()> {
+    let bytes = ((rate / 8.0 * TRIAL_SECONDS) as usize).clamp(5 << 20, 32 << 20);
+    let mut buffer = vec![0u8; bytes];
+    for _ in 0..TRIAL_CALLS {
+        ctx.all_reduce(&mut buffer, ReduceOp::Max)?;
+    }
+    print(ctx, &format!("\ncalls are planned for {}", diagnosis::estimates(ctx)))?;
+    for kib in PLANNED_KIB {
+        print(
+            ctx,
+            &format!("  an allreduce of {kib} KiB takes {}", diagnosis::algorithm(ctx, kib << 10)),
+        )?;
+    }
+    Ok(())
 }
 
 fn gather<T: serde::Serialize + serde::de::DeserializeOwned>(
