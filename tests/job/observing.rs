@@ -62,9 +62,10 @@ fn the_debug_log_tells_what_was_decided_and_why() {
     let job = Job::of(|ctx| (0..3).try_for_each(|_| check_sum(&ctx)));
     let log = job.with("TIERCE_LOG", "debug").succeeds().remove(0);
     for expected in [
-        "takes RecursiveDoubling for all_reduce on 3 × i32 with Sum, since it is so small",
-        "takes Ring for all_reduce on 100003 × i32 with Sum, since it is large",
-        "takes chunks of 65536 bytes",
+        "all_reduce on 3 × i32 with Sum takes one exchange between nodes, since that should take",
+        "all_reduce on 100003 × i32 with Sum takes a ring between nodes, since that should take",
+        "takes chunks of up to 65536 bytes",
+        "the nodes are at sites 0 and 0, since no round trip",
         "linked to rank 2 (127.0.0.2:",
         "linked to this node through rank 0's memory",
     ] {
