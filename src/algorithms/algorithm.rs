@@ -19,6 +19,7 @@ pub(crate) enum Algorithm {
     Direct,
     Pairwise {
         window_bytes: usize,
+        burst: usize,
     },
     Overlay(Scheme),
     /// On one node, only the level inside the node is left.
@@ -107,8 +108,8 @@ impl Algorithm {
     ) -> impl Planner {
         match self {
             Self::Direct => Chosen::Direct(Direct { topology, round: rounds }),
-            &Self::Pairwise { window_bytes } => {
-                Chosen::Pairwise(Pairwise { topology, rounds, window_bytes })
+            &Self::Pairwise { window_bytes, burst } => {
+                Chosen::Pairwise(Pairwise { topology, rounds, window_bytes, burst })
             }
             Self::Overlay(scheme) => Chosen::Overlay(Overlay::new(topology, scheme, rounds)),
             Self::Hierarchy(scheme) => Chosen::Hierarchy(Hierarchy::new(topology, scheme, rounds)),

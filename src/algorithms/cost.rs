@@ -12,18 +12,26 @@ const PACKET_TIME: f64 = 5e-6;
 const FRAME_SHARE: f64 = 0.05;
 /// A packet takes this many times as long where ranks must take turns on a core.
 const SWITCHING: f64 = 3.0;
-/// Flows that meet at a node share its link less well than one flow fills it.
-const CONTENTION: f64 = 1.1;
-/// A socket keeps about this much in flight. Where a link holds more, at a gigabit if not at its
-/// measured rate, a node with one peer at a time must split each chunk among flows, and waits for the slowest of them.
+/// Flows that meet at a node share its link less well than one flow fills it. Each further peer adds
+/// this share to the time, up to this factor.
+const CONTENTION: f64 = 0.05;
+const MOST_CONTENTION: f64 = 2.0;
+/// Among no more members than this, flows to all the others share a link well.
+pub(super) const FEW_MEMBERS: usize = 8;
+/// A large call on a tree of several steps takes this much longer, as it keeps changing its flows.
+const UNEVENNESS: f64 = 2.0;
+/// A socket keeps about this much in flight. Where a link holds more, a node with one peer at a time
+/// must split each chunk among flows, and waits for the slowest of them. Early measurements are low,
+/// so few members assume at least a gigabit here.
 const SOCKET_BYTES: f64 = (2 << 20) as f64;
 const GIGABIT: f64 = 125e6;
 const SPLITTING: f64 = 1.25;
 /// Until its bandwidth is known, a link is taken to hold this much in its latency. Too low a guess
 /// costs a few hops, and too high a one could multiply the bytes.
 const ASSUMED_BYTES_IN_FLIGHT: f64 = (16 << 10) as f64;
-/// Where all the routes send the same bytes, the guess is at least this many bytes a second.
-const ASSUMED_BANDWIDTH: f64 = 10.0 * GIGABIT;
+/// Where all the routes send the same bytes, the guess is at least this many bytes a second. It is low,
+/// since flows that have had to share a link are slow to take all of it afterwards.
+pub(super) const ASSUMED_BANDWIDTH: f64 = GIGABIT / 4.0;
 
 /// A route, with the number of homes that share its chunks.
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +51,10 @@ pub(super) struct Model {
     pub is_large: bool,
     pub speed: Speed,
     pub ranks_per_core: f64,
+}
+
+fn contention(peers: f64) -> f64 {
+    (1.0 + CONTENTION * (peers - 1.0)).min(MOST_CONTENTION)
 }
 
 impl Model {
@@ -92,7 +104,7 @@ impl Model {
             }
             Route::Doubling { .. } => {
                 let packets = self.radixes(steps).map(|(radix, _)| radix - 1.0).sum::<f64>();
-                let sending = packets * whole * CONTENTION;
+                let sending = packets * whole * contention(packets / hops);
                 hops * self.latency() + sending.max(self.handling(packets, packets))
             }
             Route::Star | Route::Tree { .. } if !has_root => halves * self.climb(steps, homes),
@@ -114,11 +126,12 @@ impl Model {
             let held = homes / block;
             let packets = (radix - 1.0) * (1.0 + (held - 1.0).max(0.0) * further_frame);
             let mean_packets = packets * held.min(1.0);
-            let contention = if radix > 2.0 { CONTENTION } else { self.splitting() };
+            let contention = if radix > 2.0 { contention(radix - 1.0) } else { self.splitting() };
             let sending = (radix - 1.0) * held.max(1.0) * self.whole() / homes * contention;
             self.step(sending.max(self.handling(packets / 2.0, mean_packets)), homes)
         };
-        self.radixes(steps).map(step).sum()
+        let unevenness = if self.is_large && steps > 1 { UNEVENNESS } else { 1.0 };
+        self.radixes(steps).map(step).sum::<f64>() * unevenness
     }
 
     /// A step that keeps its members busy for so long. Its first chunks arrive while its later ones
@@ -153,7 +166,8 @@ impl Model {
     }
 
     fn splitting(&self) -> f64 {
-        let in_flight = 2.0 * self.latency() * self.bandwidth().max(GIGABIT);
+        let least = if self.members <= FEW_MEMBERS { GIGABIT } else { 0.0 };
+        let in_flight = 2.0 * self.latency() * self.bandwidth().max(least);
         if in_flight > SOCKET_BYTES && self.members > 2 { SPLITTING } else { 1.0 }
     }
 

@@ -1,6 +1,6 @@
 //! All-to-all, gather and scatter: every byte has one reader, so it goes there directly.
 //!
-//! A round is a row of ticks, and each share's frames are spread evenly over them. So a share is paced
+//! A round is a row of ticks, and each share's bursts are spread evenly over them. So a share is paced
 //! by its size, and all end together. In turn `t` of a tick, each rank sends to the one `t` places
 //! after it, so no rank has two senders.
 
@@ -12,6 +12,8 @@ pub(super) struct Pairwise<'a> {
     pub rounds: Rounds<'a>,
     /// How far sends may run ahead of receives. Many long flows at once would overflow a link's queue.
     pub window_bytes: usize,
+    /// The frames in a burst. It is the same on every rank.
+    pub burst: usize,
 }
 
 /// What a rank does in one turn of one tick.
@@ -31,28 +33,34 @@ impl Pairwise<'_> {
         self.rounds.width <= self.topology.sizes.chunk.min(self.rounds.stride)
     }
 
-    /// In a round. It is the number of frames in the longest share that there could be.
+    /// In a round. It is the number of bursts in the longest share that there could be.
     fn ticks(&self) -> usize {
-        self.rounds.stride.div_ceil(self.topology.sizes.chunk)
+        self.rounds.stride.div_ceil(self.burst * self.topology.sizes.chunk)
+    }
+
+    /// The places for frames in one turn.
+    fn places(&self) -> usize {
+        self.burst.min(self.rounds.stride.div_ceil(self.topology.sizes.chunk))
     }
 
     fn turns(&self) -> usize {
         (self.topology.world_size() - 1).max(1)
     }
 
-    /// The frame of a share that goes at this tick, if one does. Short shares go at a time that depends
-    /// on their turn, so that they do not all go at the start.
-    fn frame(&self, share: Place, turn: usize, tick: usize) -> Option<Place> {
+    /// The frame of a share that goes at this place of this tick, if one does. Short shares go at a time
+    /// that depends on their turn, so that they do not all go at the start.
+    fn frame(&self, share: Place, turn: usize, tick: usize, place: usize) -> Option<Place> {
         let chunk = self.topology.sizes.chunk;
         let ticks = self.ticks();
         let start = tick / ticks * self.rounds.stride;
         let stretch = share.part(start..start + self.rounds.stride);
-        let frames = stretch.len.div_ceil(chunk);
+        let bursts = stretch.len.div_ceil(self.burst * chunk);
         let head_start = (self.turns() - turn) * ticks / self.turns();
-        let due_before = |tick: usize| (tick * frames + head_start) / ticks;
-        let frame = due_before(tick % ticks);
-        (due_before(tick % ticks + 1) > frame)
-            .then(|| stretch.part(frame * chunk..(frame + 1) * chunk))
+        let due_before = |tick: usize| (tick * bursts + head_start) / ticks;
+        let burst = due_before(tick % ticks);
+        let start = (burst * self.burst + place) * chunk;
+        let frame = stretch.part(start..start + chunk);
+        (due_before(tick % ticks + 1) > burst && frame.len > 0).then_some(frame)
     }
 
     /// `frame` picks from a share what goes now, if anything does.
@@ -86,7 +94,7 @@ impl Planner for Pairwise<'_> {
             return Pipeline::ONE_CHUNK;
         }
         let Self { rounds, window_bytes, .. } = self;
-        let round_chunks = self.ticks() * self.turns() * PARTS.len();
+        let round_chunks = self.ticks() * self.turns() * self.places() * PARTS.len();
         let bytes = rounds.input.shares.total().max(rounds.output.shares.total());
         let round_bytes =
             bytes.div_ceil(rounds.input.shares.longest().max(rounds.width).div_ceil(rounds.stride));
@@ -102,9 +110,10 @@ impl Planner for Pairwise<'_> {
             }
         };
         if !self.has_one_frame_a_share() {
-            let slot = chunk / PARTS.len();
+            let place = chunk / PARTS.len() % self.places();
+            let slot = chunk / PARTS.len() / self.places();
             let turn = 1 + slot % self.turns();
-            let frame = |share| self.frame(share, turn, slot / self.turns());
+            let frame = |share| self.frame(share, turn, slot / self.turns(), place);
             return take(self.action(PARTS[chunk % PARTS.len()], turn, frame));
         }
         for part in PARTS {

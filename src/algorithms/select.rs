@@ -6,7 +6,7 @@
 
 use super::{
     algorithm::Algorithm,
-    cost::{Candidate, Model},
+    cost::{ASSUMED_BANDWIDTH, Candidate, FEW_MEMBERS, Model},
     routes::Route,
     scheme::Scheme,
 };
@@ -49,13 +49,7 @@ pub(crate) fn select<R>(topology: &Topology, estimates: &Estimates, task: &Task<
         return Algorithm::Direct;
     }
     if task.shape == Shape::Exchange {
-        let share = if task.is_varying_exchange() { 0 } else { task.longest() };
-        let estimates = estimates.for_windows_of(share);
-        let is_wide = topology.layout.site_count() > 1;
-        let speed = if is_wide { estimates.between } else { estimates.inside };
-        return Algorithm::Pairwise {
-            window_bytes: topology.sizes.window + in_flight(speed, SHARED_HEADROOM),
-        };
+        return exchange(topology, estimates, task.is_varying_exchange());
     }
     if topology.is_one_node() {
         return Algorithm::Hierarchy(on_one_node(topology, task.shape));
@@ -76,6 +70,18 @@ pub(crate) fn select<R>(topology: &Topology, estimates: &Estimates, task: &Task<
     };
     let scheme = choice.scheme(&estimates.for_windows_of(choice.bytes));
     if is_short { Algorithm::Overlay(scheme) } else { Algorithm::Hierarchy(scheme) }
+}
+
+fn exchange(topology: &Topology, estimates: &Estimates, is_varying: bool) -> Algorithm {
+    let Topology { layout, sizes, .. } = topology;
+    let speed = if layout.site_count() > 1 { estimates.between } else { estimates.inside };
+    let speed = Speed { bandwidth: speed.bandwidth.or(Some(ASSUMED_BANDWIDTH)), ..speed };
+    // Single frames pace uneven shares best. But a window of them spans many peers, if there are many,
+    // and each flow then learns only its small part of the link's rate.
+    let has_bursts = !is_varying && layout.node_count() > FEW_MEMBERS;
+    let burst = if has_bursts { sizes.window.div_ceil(sizes.chunk) } else { 1 };
+    let least = if has_bursts { 2 * sizes.chunk } else { sizes.window };
+    Algorithm::Pairwise { window_bytes: least + in_flight(speed, SHARED_HEADROOM), burst }
 }
 
 /// The bytes that keep a link busy through a round trip.

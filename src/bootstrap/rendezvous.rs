@@ -5,7 +5,7 @@ use super::{
     message::{AddressTable, Applicant, Hello, Refusal, Reply},
     probing::{find_nearest, measure_sites},
     root::Root,
-    sites::{Claim, Finder},
+    sites::{Claim, Finder, LONGEST_ROUND_TRIP},
 };
 use crate::{
     error::{Error, Result},
@@ -214,7 +214,10 @@ impl Invitation {
         let mut peers = root.peers();
         let claim = |rank| {
             let applicant = root.applicant(rank).expect("nobody is missing");
-            Claim { site: applicant.site.as_deref(), round_trip: applicant.round_trip }
+            Claim {
+                site: applicant.site.as_deref(),
+                round_trip: applicant.round_trip.min(LONGEST_ROUND_TRIP),
+            }
         };
         let mut finder = Finder::new(&peers, claim)?;
         measure_sites(&mut finder, &peers, |rank| &clients[&rank].socket).await;

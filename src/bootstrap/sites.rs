@@ -13,6 +13,8 @@ const LEAST_BOUNDARY: Duration = Duration::from_millis(2);
 const GAP: u32 = 10;
 /// It is also this many times any inside a site, where a busy machine may have lengthened a few.
 const LEAST_GAP: u32 = 4;
+/// A peer that reports more is taken to have this.
+pub(super) const LONGEST_ROUND_TRIP: Duration = Duration::from_secs(10);
 const LANDMARKS_AT_ONCE: usize = 4;
 /// Stands in for the round trip inside sites, if none was measured.
 const USUAL_INSIDE: Duration = Duration::from_micros(500);

@@ -13,10 +13,14 @@ use crate::{
     transport::{FlowNews, Path},
 };
 use rustix::process::{Resource, getrlimit};
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
+use tokio::time::timeout;
 
 /// The most that a process opens beyond each link's first, over all its links.
 pub(super) const MAX_FLOWS: usize = 256;
+/// A link tunes nothing while it waits for a flow. This allows for two lost packets in connecting.
+const PATIENCE: Duration = Duration::from_secs(4);
+const PATIENCE_TRIPS: u32 = 8;
 
 pub(super) struct Flows {
     shared: Arc<Shared>,
@@ -43,8 +47,8 @@ impl Flows {
 
     pub fn hear(&mut self, peer: ProcessId, news: FlowNews) {
         match news {
-            FlowNews::Wanted { .. } if self.allowance == 0 => {
-                self.shared.links.add_outgoing_flow(peer, None)
+            FlowNews::Wanted { card } if self.allowance == 0 => {
+                self.shared.links.add_outgoing_flow(peer, card, None)
             }
             FlowNews::Wanted { card } => {
                 self.allowance -= 1;
@@ -76,15 +80,18 @@ impl Flows {
 }
 
 async fn open(shared: Arc<Shared>, token: Token, peer: ProcessId, card: usize) {
-    let problem = match dial_flow(&token, &shared.table, shared.links.me, peer, card).await {
+    let patience = PATIENCE
+        + PATIENCE_TRIPS * shared.table.round_trips.inside.max(shared.table.round_trips.between);
+    let dialling = dial_flow(&token, &shared.table, shared.links.me, peer, card);
+    let problem = match timeout(patience, dialling).await.unwrap_or(Dialled::Silent) {
         Dialled::Connected(socket) => {
-            return shared.links.add_outgoing_flow(peer, Some(socket.into_descriptor()));
+            return shared.links.add_outgoing_flow(peer, card, Some(socket.into_descriptor()));
         }
         Dialled::Refused(reason) => reason,
         Dialled::Exhausted => "this process has too many open files".into(),
         Dialled::Silent | Dialled::Crossed => "it does not answer".into(),
     };
-    shared.links.add_outgoing_flow(peer, None);
+    shared.links.add_outgoing_flow(peer, card, None);
     let address = shared.table.peers[peer.0].card(card);
     if card > 0 && !shared.is_gone(peer) {
         log_aside!(

@@ -62,12 +62,13 @@ impl<'a> Buckets<'a> {
         &self,
         call: &mut Call<'_, impl Channel>,
         tensors: &mut dyn BufferList,
-        memory: &mut Vec<u8>,
     ) -> Result<(), Fault> {
+        // An allreduce needs no scratch memory, so that holds the bucket.
+        let mut memory = std::mem::take(&mut call.steps.buffers.scratch);
         let Self { dtype, .. } = *self;
         let wide = dtype.widened();
         for (task, elements) in self.each() {
-            let bucket = room(memory, task.output.total());
+            let bucket = room(&mut memory, task.output.total());
             self.for_each_part(tensors, &elements, |tensor, part| {
                 scale(
                     (wide, &mut bucket[part.in_bucket]),
@@ -81,6 +82,7 @@ impl<'a> Buckets<'a> {
                 scale((dtype, &mut tensor[part.in_tensor]), (wide, mean), self.divisor().recip());
             });
         }
+        call.steps.buffers.scratch = memory;
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use super::{
     estimator::Ticket,
     poll::{poll, retry},
     supervision::{Limit, Supervisor},
-    survey::{Observations, survey},
+    survey::{MAX_FIGURES, Observations, survey},
     workspace::Workspace,
 };
 use crate::{
@@ -49,7 +49,7 @@ impl Communicator {
         }
         let Op { kind, mut buffers, timeout } = op;
         let mut workspace = self.resources.workspaces.take();
-        let Workspace { bounds, bucket, counts, rates, steps } = &mut *workspace;
+        let Workspace { bounds, counts, rates, steps } = &mut *workspace;
         let (signature, mut task) = self.checker.check(kind, &buffers, bounds);
         let mut device = None;
         if buffers.is_on_device()
@@ -80,7 +80,7 @@ impl Communicator {
         }
         let outcome = match (task, device) {
             (Ok(task), None) => {
-                let work = self.on_host(&mut call, kind, &task, buffers, bucket, counts);
+                let work = self.on_host(&mut call, kind, &task, buffers, counts);
                 self.supervise(&channel, timeout, turn, pin!(work)).await
             }
             (Ok(task), Some(device)) => {
@@ -129,6 +129,8 @@ impl Communicator {
         figures: &mut Vec<f32>,
     ) -> Result<(), Fault> {
         call.estimates = self.estimator.estimates_for(ticket).await;
+        figures.clear();
+        figures.reserve(MAX_FIGURES);
         if !ticket.has_survey {
             return Ok(());
         }
@@ -181,13 +183,12 @@ impl Communicator {
         kind: &Kind<'_>,
         task: &Task<'_>,
         mut buffers: Buffers<'_>,
-        bucket: &mut Vec<u8>,
         counts: &mut Vec<usize>,
     ) -> Result<(), Fault> {
         if let Some(tensors) = buffers.list.take() {
             let world_size = self.topology.world_size();
             let buckets = Buckets { task, dtype: tensors.dtype(), world_size };
-            return buckets.average_on_host(call, tensors, bucket).await;
+            return buckets.average_on_host(call, tensors).await;
         }
         if let Kind::AllToAllVarying { sent, expected } = kind {
             call.compare_counts(sent, expected, counts).await?;

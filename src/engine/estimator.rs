@@ -22,6 +22,8 @@ const SURVEY_PERIOD: u64 = 256;
 const TELLING_SHARE: usize = 4;
 /// Where hops explain all of a call's time, its bytes are taken to have had this share of it.
 const LEAST_BUSY_SHARE: f64 = 0.125;
+/// A large call sends all but the first of about this many shares while its hops are under way.
+const PIPELINED_SHARES: f64 = 4.0;
 
 pub(super) struct Estimator {
     /// From joining.
@@ -159,8 +161,12 @@ impl Estimator {
             task.shape == Shape::AllReduce && task.bytes() > topology.sizes.tree.max(EVEN_BYTES);
         state.even_surplus += if is_even { bytes } else { -bytes };
         // The more calls overlap, the more of their latency is hidden.
-        let idle = in_hops * bytes / state.bytes_since;
-        let bandwidth = state.bytes_since / (took - idle).max(LEAST_BUSY_SHARE * took);
+        let rounds = task.all_rounds(topology).count() as f64;
+        let mut busy = took - in_hops * rounds * bytes / state.bytes_since;
+        if task.bytes() > topology.sizes.tree {
+            busy = took.min(PIPELINED_SHARES * busy);
+        }
+        let bandwidth = state.bytes_since / busy.max(LEAST_BUSY_SHARE * took);
         // A rank that only sends is done once its sockets have the bytes.
         let has_waited = match task.shape {
             Shape::Broadcast(root) => root != topology.me,

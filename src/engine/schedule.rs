@@ -31,6 +31,8 @@ use std::{
 /// A collective joins those in progress only while they are fewer than this, and have fewer bytes.
 const MAX_OVERLAPPING_CALLS: usize = 16;
 const MAX_OVERLAPPING_BYTES: usize = ROUND_BYTES;
+/// One that may need scratch memory must fit within this, together with them.
+const MAX_OVERLAPPING_SCRATCH: usize = ROUND_BYTES / 4 * 3;
 
 pub(super) struct Submission {
     pub op: Box<dyn OwnedOp>,
@@ -162,7 +164,11 @@ fn may_begin(running: &VecDeque<Task>, next: &Ending, footprint: Option<&Footpri
     let Some(last) = running.back() else { return communicator.turns.has_come(number) };
     let mut others = running.iter().map(|task| task.footprint.as_ref());
     let bytes: usize = others.clone().flatten().map(Footprint::bytes).sum();
+    let lacks_room = |next: &Footprint| {
+        next.written.len() < next.read.len() && bytes + next.bytes() > MAX_OVERLAPPING_SCRATCH
+    };
     !communicator.topology.is_one_node()
+        && !footprint.is_some_and(lacks_room)
         && last.ending.number == Some(number - 1)
         && running.len() < MAX_OVERLAPPING_CALLS
         && bytes < MAX_OVERLAPPING_BYTES

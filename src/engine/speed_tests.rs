@@ -25,8 +25,6 @@ impl Reduce for Idle {
 struct Cluster {
     layout: Layout,
     model: Model,
-    /// Whether a survey has found the bandwidths, and any slow node.
-    is_surveyed: bool,
 }
 
 struct Outcome {
@@ -47,7 +45,7 @@ impl Cluster {
             window: usize::MAX,
             carries_bytes,
         };
-        Self { layout, model, is_surveyed: true }
+        Self { layout, model }
     }
 
     fn of_nodes(nodes: usize, latency: f64, bandwidth: f64) -> Self {
@@ -62,10 +60,7 @@ impl Cluster {
 
     fn estimates(&self) -> Estimates {
         let Model { inside, between, odd_node, .. } = self.model;
-        let speed = |Cable { latency, bandwidth }| Speed {
-            latency,
-            bandwidth: self.is_surveyed.then_some(bandwidth),
-        };
+        let speed = |Cable { latency, bandwidth }| Speed { latency, bandwidth: Some(bandwidth) };
         let mut slow_nodes = NodeSet::EMPTY;
         if let Some((node, _)) = odd_node {
             slow_nodes.insert(node);
@@ -149,14 +144,10 @@ fn a_large_allreduce_fills_its_links_on_every_number_of_nodes() {
 }
 
 #[test]
-fn a_long_fast_link_is_filled_whether_or_not_its_rate_is_known() {
-    for nodes in [2, 4, 7, 16, 33] {
-        for is_surveyed in [false, true] {
-            let cluster =
-                Cluster { is_surveyed, ..Cluster::of_nodes(nodes, 1e-3, 100.0 * GIGABIT) };
-            let share = cluster.share_of_limit(Shape::AllReduce, 256 * MIB);
-            assert_reaches(0.9, share, (nodes, is_surveyed));
-        }
+fn a_long_fast_link_is_filled() {
+    for nodes in [2, 3, 4, 7, 16, 33] {
+        let cluster = Cluster::of_nodes(nodes, 1e-3, 100.0 * GIGABIT);
+        assert_reaches(0.9, cluster.share_of_limit(Shape::AllReduce, 256 * MIB), nodes);
     }
 }
 

@@ -13,6 +13,9 @@ const SLOW: f32 = 0.55;
 /// A node is what holds up the calls only if it is at most this much faster than they are.
 const BOTTLENECK: f32 = 2.0;
 
+/// The calls' bandwidth comes first, and then each node's rate out and its rate in.
+pub(super) const MAX_FIGURES: usize = 1 + 2 * MAX_RATED_NODES;
+
 /// What one rank has seen since the last survey. Rates are in bytes a second.
 pub(super) struct Observations<F> {
     /// The size of the calls that have shown this bandwidth.
@@ -32,7 +35,6 @@ pub(super) async fn survey(
     let topology = call.topology;
     let layout = &topology.layout;
     let rated = if layout.node_count() <= MAX_RATED_NODES { layout.node_count() } else { 0 };
-    // After the calls' bandwidth, each node has its rate out and its rate in.
     figures.clear();
     figures.resize(1 + 2 * rated, 0.0);
     figures[0] = own.call_bandwidth.unwrap_or(0.0) as f32;

@@ -18,8 +18,6 @@ const MAX_SPARE: usize = 16;
 #[derive(Default)]
 pub(super) struct Workspace {
     pub bounds: Bounds,
-    /// For `average` on the host. It grows to one round.
-    pub bucket: Vec<u8>,
     /// The counts that the other ranks will send.
     pub counts: Vec<usize>,
     /// For a survey of the network.
@@ -123,7 +121,6 @@ impl Workspaces {
         if spare.is_empty() {
             spare.push(workspace);
         } else if spare.len() < MAX_SPARE {
-            workspace.bucket = Vec::new();
             workspace.steps.buffers.scratch = Vec::new();
             workspace.steps.buffers.stack = Vec::new();
             spare.insert(0, workspace);

@@ -37,8 +37,8 @@ pub(crate) struct JobChannel<'a> {
     pub signature: Signature,
     /// Whether this call has made progress since that was last taken.
     pub moved: Cell<bool>,
-    /// What has held it up since they were last cleared.
-    pub stalls: RefCell<SmallVec<[Stall; 4]>>,
+    /// The first few things that have held it up since they were last cleared.
+    pub stalls: RefCell<SmallVec<[Stall; 8]>>,
     /// The ranks to which it has frames in a link's backlog.
     unflushed: RefCell<SmallVec<[Rank; 8]>>,
     /// How many of its first sends and multicasts a [`DirectRound`](super::DirectRound) has done.
@@ -119,7 +119,7 @@ impl<'a> JobChannel<'a> {
     #[inline]
     fn stall<T>(&self, stall: Stall) -> Poll<T> {
         let mut stalls = self.stalls.borrow_mut();
-        if !stalls.contains(&stall) {
+        if stalls.len() < stalls.inline_size() && !stalls.contains(&stall) {
             stalls.push(stall);
         }
         Poll::Pending
@@ -217,6 +217,11 @@ impl<'a> JobChannel<'a> {
             let is_taken = link.send(&self.header(frame), frame, is_held, self.pace)?;
             let mut unflushed = self.unflushed.borrow_mut();
             if is_taken && !unflushed.contains(&to) && (is_held || !link.flush()?) {
+                if unflushed.len() == unflushed.inline_size() && !unflushed.spilled() {
+                    let mut list = std::mem::take(&mut *lock(&self.group.links.spare_list));
+                    list.extend_from_slice(&unflushed);
+                    *unflushed = SmallVec::from_vec(list);
+                }
                 unflushed.push(to);
             }
             Ok(is_taken)
@@ -226,6 +231,19 @@ impl<'a> JobChannel<'a> {
     fn vote_of(&self, neighbour: &Neighbour) -> Option<Vote> {
         let votes = self.group.links.memory()?.votes();
         votes.find(neighbour.place, self.group.id, &neighbour.vote_entry)
+    }
+}
+
+impl Drop for JobChannel<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        let unflushed = self.unflushed.get_mut();
+        if unflushed.spilled() {
+            let mut list = std::mem::take(unflushed).into_vec();
+            list.clear();
+            list.reserve(self.group.links.process_count());
+            *lock(&self.group.links.spare_list) = list;
+        }
     }
 }
 

@@ -54,6 +54,8 @@ pub(crate) struct Links {
     pub(super) shares_core: AtomicBool,
     peers: Box<[Peer]>,
     has_remote_link: AtomicBool,
+    /// Room for a call's list of peers, so that a long one needs no allocation.
+    pub(super) spare_list: Mutex<Vec<Rank>>,
     /// The processes that share memory with this one, itself included, by place.
     neighbours: Box<[ProcessId]>,
     shape: Shape,
@@ -108,6 +110,7 @@ impl Links {
             shares_core: AtomicBool::new(false),
             peers,
             has_remote_link: AtomicBool::new(false),
+            spare_list: Mutex::new(Vec::with_capacity(layout.world_size())),
             shape: Shape { processes: neighbours.len(), fifo_bytes: fifo_bytes(layout) },
             memory: OnceLock::new(),
             loopback: Mutex::new(Multiplexer::new(Loopback::default(), open.clone())),
@@ -169,10 +172,15 @@ impl Links {
     }
 
     /// Answers a link's wish for a further flow to send on, with `None` if there is none to be had.
-    pub(crate) fn add_outgoing_flow(&self, peer: ProcessId, socket: Option<Descriptor>) {
+    pub(crate) fn add_outgoing_flow(
+        &self,
+        peer: ProcessId,
+        card: usize,
+        socket: Option<Descriptor>,
+    ) {
         if let Some(link) = self.existing(peer) {
             let stream = socket.and_then(|socket| self.adopt(socket).ok());
-            lock(link).link.writer.add(stream);
+            lock(link).link.writer.add(card, stream);
             self.wake();
         }
     }

@@ -11,7 +11,7 @@ const MIB: usize = 1 << 20;
 
 /// Has `scripts/vcluster` make a network with these options, runs `before` there, and starts a rank
 /// on each node given. Returns what they and then `after` printed.
-fn on_cluster(
+pub fn on_cluster(
     job: &Job,
     options: &str,
     nodes: &[usize],

@@ -83,6 +83,21 @@ fn a_warm_call_allocates_nothing() {
 }
 
 #[test]
+fn a_warm_call_with_many_peers_allocates_nothing() {
+    let job = Job::of(|ctx| {
+        let mut data = vec![0f32; 24 << 10];
+        let mut calls = || (0..3).try_for_each(|_| ctx.all_reduce(&mut data, Sum));
+        calls()?;
+        let before = ALLOCATIONS.get();
+        calls()?;
+        assert_eq!(ALLOCATIONS.get(), before);
+        Ok(())
+    });
+    let nodes: Vec<_> = (0..12).collect();
+    crate::networks::on_cluster(&job, "-n 12 -d 10", &nodes, ["", ""]);
+}
+
+#[test]
 fn working_memory_stays_small_past_two_to_the_31_elements() {
     let job = Job::of_process(|| {
         let period: Vec<u8> = (0..251).collect();

@@ -241,7 +241,10 @@ impl Reader {
         }
         // A new flow is here before its first segment is sent.
         let is_hopeless = self.flows.iter().all(|flow| flow.is_closed || flow.early.is_some());
-        let has_closed = self.flows.iter().any(|flow| flow.is_closed)
+        // A further flow may close while it is idle, so that alone shows no loss.
+        let has_gap = self.flows[0].is_closed || self.flows.iter().any(|flow| flow.early.is_some());
+        let has_closed = has_gap
+            && self.flows.iter().any(|flow| flow.is_closed)
             && self.closing_since.get_or_insert_with(Instant::now).elapsed() > CLOSING_TIME;
         if is_hopeless || has_closed { Err(LinkError::Closed) } else { Ok(None) }
     }

@@ -65,7 +65,7 @@ impl Pair {
         if is_wanted {
             let [outgoing, incoming] = streams(buffer_bytes);
             self.receiver.reader.add(incoming);
-            self.sender.writer.add(Some(outgoing));
+            self.sender.writer.add(0, Some(outgoing));
         }
         is_wanted
     }
@@ -218,6 +218,15 @@ fn a_link_that_competes_with_others_is_tried_late_and_must_gain_much() {
     assert_eq!(crowded(30e6).tuned(7).1, 0);
     assert_eq!(crowded(30e6).tuned(10).0.flows(), 4);
     assert_eq!(crowded(80e6).tuned(10).0.flows(), 1);
+}
+
+#[test]
+fn a_pair_of_cards_that_has_failed_is_not_asked_for_again() {
+    let (path, news) = path(3);
+    let mut tuner = Tuner::new(path, true);
+    tuner.note_failure(1);
+    tuner.observe(Sample::default(), 1);
+    assert_eq!(news.try_iter().collect::<Vec<_>>(), [2, 0].map(|card| FlowNews::Wanted { card }));
 }
 
 #[test]

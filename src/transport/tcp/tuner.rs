@@ -108,6 +108,8 @@ pub(super) struct Tuner {
     phase: Phase,
     /// During a trial, the setting that it may replace, and its rate.
     incumbent: Option<(Setting, f64)>,
+    /// The pairs of cards that could not connect. The first pair is never among them.
+    failed_cards: Vec<usize>,
     open_flows: usize,
     wanted_flows: usize,
     unanswered: usize,
@@ -140,6 +142,7 @@ impl Tuner {
             },
             phase: Phase::Fresh,
             incumbent: None,
+            failed_cards: Vec::new(),
             open_flows: 1,
             wanted_flows: 1,
             unanswered: 0,
@@ -197,6 +200,13 @@ impl Tuner {
             self.next_sample = Some(now + SAMPLE_PERIOD);
         }
         is_due
+    }
+
+    /// No more flows will be asked for between these cards, unless they are the first.
+    pub fn note_failure(&mut self, card: usize) {
+        if card > 0 && !self.failed_cards.contains(&card) {
+            self.failed_cards.push(card);
+        }
     }
 
     /// A request for a flow has been answered, and the link now has `open_flows`.
@@ -258,7 +268,9 @@ impl Tuner {
     fn use_flows(&mut self, flows: usize) {
         for number in self.open_flows..flows {
             self.unanswered += 1;
-            (self.path.tell)(FlowNews::Wanted { card: number % self.path.cards });
+            let mut cards =
+                (0..self.path.cards).filter(|card| !self.failed_cards.contains(card)).cycle();
+            (self.path.tell)(FlowNews::Wanted { card: cards.nth(number).unwrap_or(0) });
         }
         self.wanted_flows = flows;
         self.setting.flows = flows.min(self.open_flows);

@@ -123,8 +123,11 @@ impl Writer {
         }
     }
 
-    /// Answers a request for a flow, with `None` if that could not be opened.
-    pub fn add(&mut self, stream: Option<Arc<DataStream>>) {
+    /// Answers a request for a flow between these cards, with `None` if that could not be opened.
+    pub fn add(&mut self, card: usize, stream: Option<Arc<DataStream>>) {
+        if stream.is_none() {
+            self.tuner.note_failure(card);
+        }
         self.flows.extend(stream.map(Flow::new));
         self.undealt.reserve(CHUNK_BYTES - self.undealt.len());
         self.tuner.note_answer(self.flows.len());
