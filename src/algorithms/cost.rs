@@ -53,7 +53,8 @@ pub(super) struct Model {
     pub ranks_per_core: f64,
 }
 
-fn contention(peers: f64) -> f64 {
+/// How many times as long sending takes, when it is to so many peers at once.
+pub(crate) fn contention(peers: f64) -> f64 {
     (1.0 + CONTENTION * (peers - 1.0)).min(MOST_CONTENTION)
 }
 

@@ -174,10 +174,10 @@ impl<'a> Hierarchy<'a> {
         anchor.unwrap_or_else(|| ranks[chunk % ranks.len()])
     }
 
-    /// Which of so many candidates is the chunk's home. A few homes lie evenly apart.
+    /// Which of so many candidates is the chunk's home. A few homes are neighbours, which gives
+    /// them different holders all over a tree.
     fn deal(&self, chunk: usize, candidates: usize) -> usize {
-        let homes = self.scheme.homes.min(candidates);
-        chunk % homes * candidates / homes
+        chunk % self.scheme.homes.min(candidates)
     }
 
     fn home_node(&self, chunk: usize, site: usize) -> Node {

@@ -16,6 +16,7 @@ mod select;
 mod step;
 
 pub(crate) use algorithm::Algorithm;
+pub(crate) use cost::contention;
 pub(crate) use hierarchy::Hierarchy;
 pub(crate) use select::{select, takes_one_frame};
 pub(crate) use step::{Action, Area, Key, Pipeline, Place, Planner, When};

@@ -136,11 +136,14 @@ impl Communicator {
         }
         let group = &self.membership.group;
         let is_even = self.estimator.take_even_load();
+        // A link that has carried little, for other calls, would add the rate of a burst.
+        let busiest = group.members.iter().map(|&peer| group.links.recent_bytes(peer)).max();
+        let least_bytes = busiest.unwrap_or(0) / 4 + 1;
         let own = Observations {
             call_bytes: ticket.measured_bytes,
             call_bandwidth: self.estimator.take_bandwidth(),
             link_rate: |peer: Rank| {
-                group.links.take_rate(group.members[peer.0]).filter(|_| is_even)
+                group.links.take_rate(group.members[peer.0], least_bytes).filter(|_| is_even)
             },
         };
         call.channel.is_metered.set(false);

@@ -16,6 +16,8 @@ use std::{sync::Mutex, time::Instant};
 const LARGE_BYTES: usize = 128 << 10;
 /// In a smaller one, a link may move a burst faster than it can keep up.
 const EVEN_BYTES: usize = 1 << 20;
+/// Such calls must have this many times the bytes of the others.
+const UNEVEN_WEIGHT: f64 = 4.0;
 /// Surveys come ever more seldom, and in the end before one large call in this many.
 const SURVEY_PERIOD: u64 = 256;
 /// A call counts towards the bandwidth if it has at least this share of the largest one's bytes.
@@ -45,7 +47,8 @@ struct State {
     open_calls: usize,
     busy_since: Instant,
     bytes_since: f64,
-    /// Since the last survey, the bytes of calls that load all nodes evenly, less those of other calls.
+    /// Since the last survey, the bytes of calls that load all nodes evenly, less those of other calls,
+    /// weighted.
     even_surplus: f64,
 }
 
@@ -159,7 +162,7 @@ impl Estimator {
         state.bytes_since += bytes;
         let is_even =
             task.shape == Shape::AllReduce && task.bytes() > topology.sizes.tree.max(EVEN_BYTES);
-        state.even_surplus += if is_even { bytes } else { -bytes };
+        state.even_surplus += if is_even { bytes } else { -UNEVEN_WEIGHT * bytes };
         // The more calls overlap, the more of their latency is hidden.
         let rounds = task.all_rounds(topology).count() as f64;
         let mut busy = took - in_hops * rounds * bytes / state.bytes_since;

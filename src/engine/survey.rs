@@ -2,6 +2,7 @@
 
 use super::call::Call;
 use crate::{
+    algorithms::contention,
     element::{DType, ReduceOp, Reducer},
     op::{Fault, Shape, Shares, Task},
     topology::{Estimates, Layout, MAX_RATED_NODES, Node, NodeSet, Rank},
@@ -95,7 +96,8 @@ fn slow_nodes(rates: &[f32], fast: f32, call_bandwidth: f32) -> NodeSet {
     let nodes = rates.len() as f32;
     let shared = 2.0 * (nodes - 1.0) / nodes;
     let taken_over = 1.0 + (nodes - 2.0) / (nodes - slow.len() as f32);
-    let pays = nodes > 2.0 && taken_over / fast < shared / slowest;
+    let pays = nodes > 2.0
+        && contention(rates.len() as f64 - 1.0) as f32 * taken_over / fast < shared / slowest;
     if pays { slow } else { NodeSet::EMPTY }
 }
 

@@ -213,9 +213,14 @@ impl Links {
         self.peers[peer.0].tcp.get()?.as_deref().ok()
     }
 
-    /// The bytes a second at which TCP has lately carried data to `peer`, if it has carried enough.
-    pub(crate) fn take_rate(&self, peer: ProcessId) -> Option<f64> {
-        lock(self.existing(peer)?).link.writer.take_rate()
+    /// The bytes that TCP has delivered to `peer` since the rate was last taken.
+    pub(crate) fn recent_bytes(&self, peer: ProcessId) -> u64 {
+        self.existing(peer).map_or(0, |link| lock(link).link.writer.recent_bytes())
+    }
+
+    /// The bytes a second at which it carried those, if they are enough.
+    pub(crate) fn take_rate(&self, peer: ProcessId, least_bytes: u64) -> Option<f64> {
+        lock(self.existing(peer)?).link.writer.take_rate(least_bytes)
     }
 
     /// How many TCP connections carry data to `peer`.

@@ -148,12 +148,17 @@ impl Writer {
         self.tuner.flows()
     }
 
-    /// The bytes a second that the link has carried while it was busy, since this was last asked.
-    /// Returns `None` if it has carried too little to tell.
-    pub fn take_rate(&mut self) -> Option<f64> {
+    /// The bytes that the link has delivered since its rate was last taken.
+    pub fn recent_bytes(&mut self) -> u64 {
         self.sample();
+        self.traffic.0
+    }
+
+    /// The bytes a second at which it carried those while it was busy. Returns `None` if they are fewer
+    /// than `least_bytes`.
+    pub fn take_rate(&mut self, least_bytes: u64) -> Option<f64> {
         let (bytes, busy) = std::mem::take(&mut self.traffic);
-        (bytes >= 4 * BULK_BYTES as u64).then(|| bytes as f64 / busy.max(KERNEL_TICK).as_secs_f64())
+        (bytes >= least_bytes).then(|| bytes as f64 / busy.max(KERNEL_TICK).as_secs_f64())
     }
 
     #[inline]
