@@ -31,11 +31,6 @@ const SHARED_HEADROOM: f64 = 1.0;
 const QUEUE_TIME: f64 = 10e-3;
 const GROUP_SHARE: f64 = 0.4;
 
-/// Under this many bytes a second, a thread sleeps between frames. A window also covers this many
-/// seconds then, in case it is woken late.
-const SLEEPING_RATE: f64 = 500e6;
-const SLEEP_TIME: f64 = 8e-3;
-
 /// Whether a call takes [`Algorithm::Direct`], which needs no estimates.
 #[inline]
 pub(crate) fn takes_one_frame<R>(topology: &Topology, task: &Task<R>) -> bool {
@@ -253,20 +248,10 @@ impl Choice<'_> {
             _ => measured.inside,
         };
         let least = self.topology.sizes.window.min(queue_bytes as usize);
-        let is_free = !flows_meet && !scheme.relays;
-        let sleep_bytes = match inside_speed.bandwidth {
-            Some(rate) if is_free && rate < SLEEPING_RATE => (rate * SLEEP_TIME) as usize,
-            _ => 0,
-        };
         // Frames that a home passes on wait in sockets until their turn, so those must not trail far.
         let headroom = if scheme.relays { SHARED_HEADROOM } else { HEADROOM };
-        scheme.depth = self.depth(
-            &scheme,
-            scheme.inside,
-            nodes,
-            in_flight(inside_speed, headroom) + sleep_bytes,
-            least,
-        );
+        scheme.depth =
+            self.depth(&scheme, scheme.inside, nodes, in_flight(inside_speed, headroom), least);
         if has_sites {
             let depth = self.depth(
                 &scheme,
