@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-WIDTH, LAYERS, WARM_UP, STEPS = 512, 8, 2, 5
+WIDTH, LAYERS, WARM_UP, STEPS = 512, 8, 2, 3
 
 
 def main(sequences: int = 1, tokens: int = 32) -> None:

@@ -117,7 +117,6 @@ impl Algorithm {
     }
 }
 
-#[expect(clippy::large_enum_variant, reason = "a call must not allocate")]
 enum Chosen<'a> {
     Direct(Direct<'a>),
     Pairwise(Pairwise<'a>),

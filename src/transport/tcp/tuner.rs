@@ -330,7 +330,9 @@ impl Tuner {
         if !is_worth_a_trial {
             return self.enter(Phase::Measuring);
         }
-        self.incumbent = Some((self.setting, rate));
+        // The last measurement may have caught a bad moment.
+        let best = self.best_flow_rate * self.setting.flows as f64;
+        self.incumbent = Some((self.setting, if is_near_best { best } else { rate }));
         self.measured = Duration::ZERO;
         if rate >= CORE_RATE {
             self.use_threads(threads);
