@@ -166,7 +166,9 @@ impl Route {
         let mut trials = 0;
         for tick in 1..=seconds * 250 {
             let flow_rate = self.flow_rate.min(BUFFER_BYTES as f64 / self.round_trip.as_secs_f64());
-            let rate = self.link_rate.min(flow_rate * tuner.flows() as f64);
+            // Flows that wait for each other do not reach the sum of their rates.
+            let efficiency = if tuner.flows() > 1 { 0.58 } else { 1.0 };
+            let rate = self.link_rate.min(flow_rate * tuner.flows() as f64 * efficiency);
             let delivered_bytes = (rate * period.as_secs_f64()) as u64;
             taken_bytes += delivered_bytes;
             let sample = Sample {
@@ -202,7 +204,7 @@ fn a_full_link_keeps_one_flow_and_is_tried_ever_more_seldom() {
 
 #[test]
 fn capped_flows_grow_until_they_fill_the_link() {
-    assert_eq!(Route { flow_rate: LAN.link_rate / 3.0, ..LAN }.tuned(1).0.flows(), 4);
+    assert_eq!(Route { flow_rate: LAN.link_rate / 2.0, ..LAN }.tuned(1).0.flows(), 4);
     assert_eq!(Route { flow_rate: LAN.link_rate / 8.0, ..LAN }.tuned(1).0.flows(), 16);
 }
 

@@ -14,6 +14,8 @@ const GROWTH: usize = 4;
 const KEPT_GAIN: f64 = 1.2;
 /// A flow that carries less than this share of the most that one has carried is held back by no cap.
 const NEAR_BEST: f64 = 0.6;
+/// After a trial with this gain, the next follows at once.
+const PROMISING_GAIN: f64 = 1.8;
 const SAMPLE_PERIOD: Duration = Duration::from_millis(4);
 /// A rate is measured over this much busy time, and over this many round trips.
 const MEASURING_TIME: Duration = Duration::from_millis(60);
@@ -320,7 +322,11 @@ impl Tuner {
                 if !self.end_trial(incumbent, rate_before, rate) {
                     return self.enter(Phase::Resting);
                 }
-                is_near_best
+                // Flows that share a link are each slower than one alone, even where caps hold them.
+                if rate >= PROMISING_GAIN * rate_before {
+                    self.best_flow_rate = rate / self.setting.flows as f64;
+                }
+                self.note_flow_rate()
             }
             None => self.is_held_back(rate, round_trip, is_near_best),
         };
