@@ -4,7 +4,7 @@ use super::lineage::Lineage;
 use crate::{
     engine::Context,
     error::Result,
-    observe::{Counters, Meters},
+    observe::Counters,
     op::{Buffers, Kind, Op},
     topology::Layout,
 };
@@ -96,9 +96,10 @@ impl HeterParallelContext {
         membership.members().iter().map(|&process| membership.job.peer(process).address).collect()
     }
 
-    /// For each rank, the bytes that this one has exchanged with it, and how long it has waited for it.
+    /// For each rank, the bytes that this one has exchanged with it, how long it has waited for it, and how
+    /// often their link has healed.
     pub fn counters(&self) -> Vec<Counters> {
-        self.inner.membership().group.meters.iter().map(Meters::read).collect()
+        self.inner.membership().group.counters()
     }
 
     /// Runs `work`, and shows it in the timeline if there is one (`TIERCE_TRACE`).

@@ -2,7 +2,7 @@
 
 use super::{context::HeterParallelContext, lineage::Lineage};
 use crate::{
-    control::has_quorum,
+    control::{Fate, Shrink, Step},
     engine::Context,
     error::{Error, ErrorKind, Result, listed},
     topology::ProcessId,
@@ -58,28 +58,51 @@ impl HeterParallelContext {
     /// # Errors
     /// If the others have given this rank up, if a survivor does not come within the timeout, or
     /// if the survivors might be the smaller side of a partition. They must be more than half of
-    /// the ranks not known to have exited, or half of them with the lowest.
+    /// the ranks not seen to exit, or half of them with the lowest.
     pub fn shrink(&self) -> Result<Self> {
         self.inner.membership().job.check_origin()?;
         // The program knows of the failure, so no stream needs to stay behind it.
         let _ = self.check("shrink");
-        let mut survivors = self.survivors();
+        let mut shrink = Shrink::default();
+        let mut failure: Option<(Error, Instant)> = None;
         loop {
-            self.check_quorum(&survivors)?;
+            let fates = self.fates();
+            let survivors = match shrink.step(self.rank(), &fates) {
+                Step::Meet(survivors) => survivors,
+                Step::GivenUp => {
+                    let me = self.inner.rank();
+                    return Err(refusal(
+                        &fates,
+                        format!("the others have given up {me}, which is this one"),
+                    ));
+                }
+                Step::Outnumbered(survivors) => {
+                    let problem = format!(
+                        "only ranks [{}] of {} are in reach, and the others may have gone on without them",
+                        listed(survivors),
+                        fates.len()
+                    );
+                    return Err(refusal(&fates, problem));
+                }
+                step @ (Step::AwaitNews | Step::AwaitLease) => {
+                    let is_late = |(_, at): &mut (_, Instant)| {
+                        step == Step::AwaitNews && at.elapsed() > NEWS_DELAY
+                    };
+                    if let Some((error, _)) = failure.take_if(is_late) {
+                        return Err(error);
+                    }
+                    std::thread::sleep(Duration::from_millis(2));
+                    continue;
+                }
+            };
             self.inner.spread_loss();
             let lineage = self.lineage.survivors(&self.processes(&survivors));
-            let error = match self.derive(survivors.clone(), lineage, self.timeout()) {
-                Err(error) if error.kind() == ErrorKind::RankLost => error,
-                outcome => return outcome,
-            };
-            let start = Instant::now();
-            while self.survivors() == survivors {
-                if start.elapsed() > NEWS_DELAY {
-                    return Err(error);
+            match self.derive(survivors, lineage, self.timeout()) {
+                Err(error) if error.kind() == ErrorKind::RankLost => {
+                    failure = Some((error, Instant::now()));
                 }
-                std::thread::sleep(Duration::from_millis(2));
+                outcome => return outcome,
             }
-            survivors = self.survivors();
         }
     }
 
@@ -92,32 +115,9 @@ impl HeterParallelContext {
         ranks.iter().map(|&rank| self.inner.membership().members()[rank]).collect()
     }
 
-    fn survivors(&self) -> Vec<usize> {
-        let job = &self.inner.membership().job;
-        let members = self.inner.membership().members();
-        (0..members.len()).filter(|&rank| !job.is_gone(members[rank])).collect()
-    }
-
-    fn check_quorum(&self, survivors: &[usize]) -> Result<()> {
-        let job = &self.inner.membership().job;
-        let members = self.inner.membership().members();
-        let processes = self.processes(survivors);
-        let lost: Vec<_> =
-            (0..members.len()).filter(|rank| survivors.binary_search(rank).is_err()).collect();
-        let problem = if lost.contains(&self.rank()) {
-            format!("the others have given up {}, which is this one", self.inner.rank())
-        } else if has_quorum(members, &processes, &[])
-            || has_quorum(members, &processes, &job.exited(self.processes(&lost)))
-        {
-            return Ok(());
-        } else {
-            format!(
-                "only ranks [{}] of {} are in reach, and the others may be going on without them",
-                listed(survivors),
-                members.len()
-            )
-        };
-        Err(Error::new(ErrorKind::RankLost, lost, format!("shrink is refused: {problem}")))
+    fn fates(&self) -> Vec<Fate> {
+        let membership = self.inner.membership();
+        membership.members().iter().map(|&process| membership.job.fate(process)).collect()
     }
 
     fn derive(&self, ranks: Vec<usize>, lineage: Lineage, timeout: Duration) -> Result<Self> {
@@ -128,4 +128,9 @@ impl HeterParallelContext {
         let inner = Context::join(engine, lineage.id, members, timeout, binding, parent.wires())?;
         Ok(Self::around(inner, ranks, lineage))
     }
+}
+
+fn refusal(fates: &[Fate], problem: String) -> Error {
+    let lost = (0..fates.len()).filter(|&rank| fates[rank] != Fate::Live).collect();
+    Error::new(ErrorKind::RankLost, lost, format!("shrink is refused: {problem}"))
 }

@@ -67,17 +67,20 @@ impl HeterParallelContext {
         let interface = settings.cards.first().copied();
         let invitation = Invitation {
             identity: environment.identity(),
-            token: Token::new(&settings.token),
+            token: Token::new(&settings.token, settings.encrypts),
             rank,
             world_size,
             root_address,
             interface,
+            public_address: settings.address,
+            ports: settings.ports,
             more_cards: settings.cards.iter().skip(1).copied().collect(),
             site: settings.site,
             timeout: settings.timeout,
             peer_timeout: settings.peer_timeout,
         };
-        let job = Job::join(invitation, settings.log, |port| listening(port, interface))?;
+        let chosen = settings.address.or(interface);
+        let job = Job::join(invitation, settings.log, |port| listening(port, chosen))?;
         if let Some(folder) = &settings.trace {
             job.start_trace(folder)?;
         }

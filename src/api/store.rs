@@ -37,7 +37,8 @@ fn parse(value: &[u8]) -> Option<(String, RootAddress)> {
 
 impl HeterParallelContext {
     /// Joins a job through `store`, and waits for its other ranks. Rank 0 listens on a free port,
-    /// and then publishes its addresses and a new token.
+    /// and then publishes its addresses and a new token. To encrypt, all ranks also need the same
+    /// token of their own, which never passes through the store.
     ///
     /// # Errors
     /// If `rank` is not below `world_size`, if the store fails, and as for [`from_env`](Self::from_env).
@@ -52,17 +53,20 @@ impl HeterParallelContext {
                 "rank {rank} of {world_size} cannot join: expected a rank below a size of at most {MAX_RANKS}"
             )));
         }
+        let environment = Environment::of_process();
+        let (secret, encrypts) = environment.secrecy(&options)?;
         let failed =
             |cause| Error::join(format!("rank {rank} cannot use {KEY:?} in the store: {cause}"));
         let (token, root_address) = if rank == 0 {
             (format!("{:016x}{:016x}", random(), random()), RootAddress::Published(Vec::new(), 0))
         } else {
-            let timeout = Environment::of_process().call_timeout(options.timeout)?;
+            let timeout = environment.call_timeout(options.timeout)?;
             let value = store.get(KEY, timeout).map_err(failed)?;
             parse(&value)
                 .ok_or_else(|| failed("it was not written by this release of tierce".into()))?
         };
-        options.token = Some(token.clone());
+        // The store itself is not encrypted, so its token is no secret from those who see the network.
+        options.token = Some(if encrypts { format!("{token} {secret}") } else { token.clone() });
         Self::join(Rank(rank), world_size, root_address, options, |port, chosen| {
             if rank > 0 {
                 return Ok(());

@@ -5,7 +5,7 @@ use crate::{
     element::{Wire, Wires},
     error::{Error, Result},
 };
-use std::{ffi::OsString, net::IpAddr, path::PathBuf, time::Duration};
+use std::{ffi::OsString, net::IpAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
 
 const DEFAULT_PORT: u16 = 29500;
 const MAX_SITE_BYTES: usize = 255;
@@ -16,10 +16,13 @@ pub(crate) const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 pub(crate) struct Settings {
     /// The address of each card, if the user chose any.
     pub cards: Vec<IpAddr>,
+    pub address: Option<IpAddr>,
+    pub ports: Option<RangeInclusive<u16>>,
     pub site: Option<String>,
     pub timeout: Duration,
     pub peer_timeout: Duration,
     pub token: String,
+    pub encrypts: bool,
     pub wires: Wires,
     pub trace: Option<PathBuf>,
     pub log: tracing::Dispatch,
@@ -117,7 +120,57 @@ impl Environment {
         Ok(Some(name.trim().to_owned()).filter(|name| !name.is_empty()))
     }
 
+    fn address(&self, option: Option<IpAddr>) -> Result<Option<IpAddr>> {
+        let expected = "the IP address at which others reach this node";
+        let checked = |ip: IpAddr| {
+            Some(ip.to_canonical()).filter(|ip| !ip.is_unspecified() && !ip.is_multicast())
+        };
+        let Some(ip) = option else {
+            let parse = |text: &str| checked(text.trim_matches(['[', ']']).parse().ok()?);
+            return self.parsed("TIERCE_ADDRESS", expected, parse);
+        };
+        checked(ip)
+            .map(Some)
+            .ok_or_else(|| bad("the option for TIERCE_ADDRESS", &ip.to_string(), expected))
+    }
+
+    fn ports(&self, option: Option<RangeInclusive<u16>>) -> Result<Option<RangeInclusive<u16>>> {
+        let expected = "a first and a last port from 1 to 65535, such as 40000-40099";
+        let is_valid = |ports: &RangeInclusive<u16>| *ports.start() > 0 && !ports.is_empty();
+        let parse = |text: &str| {
+            let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
+            Some(first.trim().parse().ok()?..=last.trim().parse().ok()?).filter(is_valid)
+        };
+        match option {
+            None => self.parsed("TIERCE_PORTS", expected, parse),
+            Some(ports) if is_valid(&ports) => Ok(Some(ports)),
+            Some(ports) => Err(bad("the option for TIERCE_PORTS", &format!("{ports:?}"), expected)),
+        }
+    }
+
+    /// The user's token, and whether to encrypt.
+    pub fn secrecy(&self, options: &Options) -> Result<(String, bool)> {
+        let parse = |text: &str| match &*text.to_ascii_lowercase() {
+            "1" | "true" | "yes" | "on" => Some(true),
+            "0" | "false" | "no" | "off" => Some(false),
+            _ => None,
+        };
+        let encrypts = match options.encrypt {
+            None => self.parsed("TIERCE_ENCRYPT", "1 or 0", parse)?.unwrap_or(false),
+            Some(encrypts) => encrypts,
+        };
+        let token = options.token.clone().or_else(|| self.text("TIERCE_TOKEN")).unwrap_or_default();
+        if encrypts && token.is_empty() {
+            return Err(Error::invalid(
+                "TIERCE_ENCRYPT needs a token: set TIERCE_TOKEN to the same long secret on every node, \
+                 such as one from `openssl rand -hex 32`",
+            ));
+        }
+        Ok((token, encrypts))
+    }
+
     pub fn settings(&self, options: Options) -> Result<Settings> {
+        let (token, encrypts) = self.secrecy(&options)?;
         let iface = options.iface.or_else(|| self.text("TIERCE_IFACE"));
         let filter = options.log.or_else(|| self.text("TIERCE_LOG"));
         let wire = self.wire("TIERCE_WIRE", options.wire)?.unwrap_or_default();
@@ -127,10 +180,13 @@ impl Environment {
         };
         Ok(Settings {
             cards: iface.map(cards).transpose()?.unwrap_or_default(),
+            address: self.address(options.address)?,
+            ports: self.ports(options.ports)?,
             site: self.site(options.site)?,
             timeout: self.call_timeout(options.timeout)?,
             peer_timeout: self.timeout("TIERCE_PEER_TIMEOUT", options.peer_timeout, 30)?,
-            token: options.token.or_else(|| self.text("TIERCE_TOKEN")).unwrap_or_default(),
+            token,
+            encrypts,
             wires: Wires { inside: wire, between: site_wire },
             trace: options.trace.or_else(|| self.text("TIERCE_TRACE").map(PathBuf::from)),
             log: log::dispatch(filter.as_deref())
@@ -207,6 +263,12 @@ mod tests {
             ("TIERCE_TIMEOUT=nan", "TIERCE_TIMEOUT is \"nan\""),
             ("TIERCE_PEER_TIMEOUT=-3", "TIERCE_PEER_TIMEOUT is \"-3\""),
             ("TIERCE_IFACE=nosuch0", "TIERCE_IFACE is \"nosuch0\": expected"),
+            ("TIERCE_ADDRESS=node7", "TIERCE_ADDRESS is \"node7\": expected the IP address"),
+            ("TIERCE_ADDRESS=0.0.0.0", "TIERCE_ADDRESS is \"0.0.0.0\""),
+            ("TIERCE_PORTS=9-3", "TIERCE_PORTS is \"9-3\": expected a first and a last port"),
+            ("TIERCE_PORTS=0-3", "TIERCE_PORTS is \"0-3\""),
+            ("TIERCE_ENCRYPT=maybe", "TIERCE_ENCRYPT is \"maybe\": expected 1 or 0"),
+            ("TIERCE_ENCRYPT=True,TIERCE_TOKEN= ", "TIERCE_ENCRYPT needs a token"),
             ("TIERCE_LOG=loud", "TIERCE_LOG is \"loud\": expected"),
         ] {
             let message = read(variables).err().unwrap().to_string();

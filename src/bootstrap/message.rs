@@ -20,16 +20,40 @@ pub(crate) enum Hello {
 pub(crate) enum Purpose {
     /// Reports go one way, and directives the other.
     Follow,
+    /// The same, from a leader that cannot be called.
+    Lead,
     /// Carries the frames of every context, in both directions.
-    Link,
-    /// Carries more of the caller's frames, for a link that exists.
-    Flow,
+    Link(LinkRequest),
+    /// Carries more of the caller's frames, for this generation of a link, between these cards.
+    Flow { generation: u64, card: usize },
+    /// Only tests whether this pair of cards can carry flows again.
+    CardTest(usize),
     /// Fetches the node's shared memory.
     Memory,
     /// Asks what the other process is waiting for.
     Inquiry,
-    /// Only tests the way.
+    /// Only tests whether the other process is still in the job.
     Ping,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct LinkRequest {
+    pub generation: u64,
+    /// The caller's present generation, or 0.
+    pub replaces: u64,
+    /// The pair of cards that the connection joins.
+    pub card: usize,
+    /// What the caller has found wrong with that generation.
+    pub ailment: Option<Ailment>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) enum Ailment {
+    Reset,
+    /// Of a flow between these cards.
+    Silence {
+        card: usize,
+    },
 }
 
 /// The answer to a [`Hello`].
@@ -39,8 +63,12 @@ pub(crate) enum Reply {
     AddressTable(AddressTable),
     /// Comes before the table. The applicant answers which of these is nearest, and how near.
     Measure(Probe),
-    /// The called process is calling too, and its connection is the one that will be used.
-    Crossed,
+    /// The same. The applicant answers with the places of those that it cannot connect to.
+    Reach(Probe),
+    /// The caller should try again.
+    Busy,
+    /// The called process has given the caller up.
+    GivenUp,
     /// The answer to an inquiry, in words that follow the process's name.
     Waiting(Option<String>),
     /// The job that holds this port is ending.
@@ -62,6 +90,8 @@ pub(crate) enum Refusal {
     /// This rank's idea of the job differs, so nobody can go on.
     Conflict(Rank, String),
     Missing(Vec<Rank>, String),
+    /// Neither of these can call the other.
+    Unreachable([Rank; 2], String),
 }
 
 impl From<Refusal> for Error {
@@ -69,6 +99,9 @@ impl From<Refusal> for Error {
         match refusal {
             Refusal::Stranger(text) => Self::join(text),
             Refusal::Conflict(rank, text) => Self::new(ErrorKind::Join, vec![rank.0], text),
+            Refusal::Unreachable(ranks, text) => {
+                Self::new(ErrorKind::Join, ranks.map(|rank| rank.0).into(), text)
+            }
             Refusal::Missing(ranks, text) => {
                 Self::new(ErrorKind::Timeout, ranks.iter().map(|rank| rank.0).collect(), text)
             }
@@ -87,12 +120,16 @@ pub(crate) struct Applicant {
     pub address: SocketAddr,
     /// Whether `address` is a guess, to be replaced by the one at which other machines found rank 0.
     pub provisional: bool,
+    pub inner_address: Option<SocketAddr>,
     /// Where it listens on its other cards.
     pub more_cards: Vec<SocketAddr>,
     pub site: Option<String>,
     /// To rank 0.
     pub round_trip: Duration,
+    /// The address at which it has called rank 0.
+    pub called: Option<SocketAddr>,
     pub machine: Machine,
+    /// It is random, so it also tells this application from the process's others.
     pub unix_name: u64,
     /// How much longer it will wait.
     pub patience: Duration,
@@ -119,6 +156,12 @@ pub(crate) struct RoundTrips {
 pub(crate) struct Peer {
     pub address: SocketAddr,
     pub more_cards: Vec<SocketAddr>,
+    /// Where its own machine reaches it, if `address` is a public one that no interface has.
+    pub inner_address: Option<SocketAddr>,
+    /// Whether rank 0 could not connect to it, as when it is behind NAT. It then makes its connections itself.
+    pub is_hidden: bool,
+    /// For rank 0, another address at which ranks have reached it, if its own is only a guess.
+    pub forwarded_from: Option<SocketAddr>,
     /// Sites are numbered in the order of their first ranks.
     pub site: usize,
     /// Ranks with the same IP address and the same domain share memory.
@@ -134,11 +177,30 @@ impl Peer {
         Self {
             address,
             more_cards: Vec::new(),
+            inner_address: None,
+            is_hidden: false,
+            forwarded_from: None,
             site: 0,
             memory_domain: 0,
             cores_per_rank: 1.0,
             unix_name: 0,
         }
+    }
+
+    /// Whether this is the place that was given for that very application.
+    pub(crate) fn is_from(&self, applicant: &Applicant) -> bool {
+        self.unix_name == applicant.unix_name
+    }
+
+    pub(crate) fn is_reached_from(&self, other: &Self) -> bool {
+        !self.is_hidden || self.address.ip() == other.address.ip()
+    }
+
+    /// The address at which `caller` should call this process's card.
+    pub(crate) fn card_for(&self, caller: &Self, number: usize) -> SocketAddr {
+        let is_inside =
+            number.is_multiple_of(self.card_count()) && self.memory_key() == caller.memory_key();
+        self.inner_address.filter(|_| is_inside).unwrap_or(self.card(number))
     }
 
     pub(crate) fn card_count(&self) -> usize {

@@ -1,7 +1,7 @@
 //! Settings that a program can give in place of variables.
 
 use crate::element::Wire;
-use std::{fmt, path::PathBuf, time::Duration};
+use std::{fmt, net::IpAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
 
 /// The GPU to use, and a twin for each `TIERCE_` variable. One that is set overrides its variable.
 ///
@@ -20,12 +20,16 @@ pub struct Options {
     /// them with commas. All of those carry data, and the first names the node. By default, the
     /// address that routes to rank 0.
     pub iface: Option<String>,
+    /// `TIERCE_ADDRESS`: the address at which others reach this node, where no interface has it.
+    pub address: Option<IpAddr>,
     /// `TIERCE_SITE`: the name of this node's site. Ranks with one name are near each other. By
     /// default, sites are found by measuring.
     pub site: Option<String>,
     /// `TIERCE_PORT`: where rank 0 listens. By default `MASTER_PORT`, or the port after it under
     /// `torchrun`, which holds that one.
     pub port: Option<u16>,
+    /// `TIERCE_PORTS`: where else ranks may listen, such as `40000-40099`. By default, on any free port.
+    pub ports: Option<RangeInclusive<u16>>,
     /// `TIERCE_TIMEOUT`: how long to wait for live ranks to join, or to enter a call. 600 seconds
     /// by default.
     pub timeout: Option<Duration>,
@@ -34,6 +38,8 @@ pub struct Options {
     pub peer_timeout: Option<Duration>,
     /// `TIERCE_TOKEN`: the job's secret, which every connection must prove.
     pub token: Option<String>,
+    /// `TIERCE_ENCRYPT`: whether everything between nodes is encrypted, which needs a token. Off by default.
+    pub encrypt: Option<bool>,
     /// `TIERCE_WIRE`: how large sums and means travel between nodes. Exact by default.
     pub wire: Option<Wire>,
     /// `TIERCE_SITE_WIRE`: how they travel between sites. By default, as between other nodes.
@@ -55,6 +61,9 @@ impl fmt::Debug for Options {
             .field("iface", &self.iface)
             .field("site", &self.site)
             .field("port", &self.port)
+            .field("ports", &self.ports)
+            .field("address", &self.address)
+            .field("encrypt", &self.encrypt)
             .field("timeout", &self.timeout)
             .field("peer_timeout", &self.peer_timeout)
             .field("trace", &self.trace)

@@ -25,7 +25,7 @@ const PAUSE: Duration = Duration::from_millis(3);
 const PATIENCE_TRIPS: u32 = 4;
 const PATIENCE_MARGIN: Duration = Duration::from_millis(100);
 /// How much longer than that rank 0 waits for an answer from a process that is held up.
-const ANSWER_MARGIN: Duration = Duration::from_secs(5);
+pub(super) const ANSWER_MARGIN: Duration = Duration::from_secs(5);
 
 /// The place of the nearest target in the list, and the round trip to it.
 pub(super) type Nearest = Option<(usize, Duration)>;
@@ -55,14 +55,18 @@ async fn round_trip(target: SocketAddr, patience: Duration) -> Option<Duration> 
     trips.first().copied()
 }
 
+/// How long a connection may take, in a job with this longest round trip.
+pub(super) fn patience_for(round_trip: Duration) -> Duration {
+    round_trip.saturating_mul(PATIENCE_TRIPS).min(ANSWER_MARGIN) + PATIENCE_MARGIN
+}
+
 /// Rank 0's part. A rank that does not answer keeps the round trip that it came with.
 pub(super) async fn measure_sites<'a>(
     finder: &mut Finder,
     peers: &[Peer],
     socket_of: impl Fn(Rank) -> &'a Socket,
 ) {
-    let patience = finder.longest_round_trip().saturating_mul(PATIENCE_TRIPS).min(ANSWER_MARGIN)
-        + PATIENCE_MARGIN;
+    let patience = patience_for(finder.longest_round_trip());
     while let requests @ [_, ..] = &finder.requests()[..] {
         let deadline = Instant::now() + MAX_TRIES * patience + ANSWER_MARGIN;
         for (rank, targets) in requests {

@@ -1,15 +1,18 @@
 //! Forms a job: every rank listens, then applies to rank 0, which answers all with the address table.
 
 use super::{
+    invitation::{Invitation, RootAddress},
+    listening::Listener,
     machine::Machine,
     message::{AddressTable, Applicant, Hello, Refusal, Reply},
-    probing::{find_nearest, measure_sites},
+    probing::{find_nearest, measure_sites, patience_for},
+    reach::{check_reach, find_unreachable},
     root::Root,
     sites::{Claim, Finder, LONGEST_ROUND_TRIP},
 };
 use crate::{
     error::{Error, Result},
-    net::{Failure, Socket, Token, encode, random, unix_address},
+    net::{Failure, Socket, admit, encode, random, unix_address},
     observe::log_aside,
     topology::{Endpoint, Host, Rank},
     transport::can_share_memory,
@@ -17,7 +20,7 @@ use crate::{
 use std::{
     collections::HashMap,
     io,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
     time::Duration,
 };
 use tokio::{
@@ -30,32 +33,9 @@ use tokio::{
 const LINGER: Duration = Duration::from_secs(2);
 /// How long past its timeout a rank waits for rank 0 to say who is missing.
 const GRACE: Duration = Duration::from_millis(1500);
+/// A rank gives up at so many failed handshakes.
+const MAX_REFUSALS: u32 = 3;
 const LONGEST_RETRY: Duration = Duration::from_millis(250);
-
-/// What a rank knows before it joins.
-pub(crate) struct Invitation {
-    pub identity: String,
-    pub token: Token,
-    pub rank: Rank,
-    pub world_size: usize,
-    pub root_address: RootAddress,
-    /// The address to advertise, if the user chose one.
-    pub interface: Option<IpAddr>,
-    /// The addresses of the other cards that carry data.
-    pub more_cards: Vec<IpAddr>,
-    pub site: Option<String>,
-    pub timeout: Duration,
-    pub peer_timeout: Duration,
-}
-
-pub(crate) enum RootAddress {
-    /// Every rank's endpoint is known.
-    Listed(Vec<Endpoint>),
-    /// Only rank 0's is.
-    Master(Host, u16),
-    /// Rank 0 listens where it can, and has told the others its port and its addresses, best first.
-    Published(Vec<IpAddr>, u16),
-}
 
 pub(crate) type Arrivals = mpsc::Receiver<(Socket, Hello)>;
 
@@ -82,15 +62,22 @@ impl Invitation {
     pub(crate) async fn join(&self, listening: impl FnOnce(u16)) -> Result<Formed> {
         let deadline = Instant::now() + self.timeout;
         let (sender, mut arrivals) = mpsc::channel(64);
-        let (listener, address, provisional) = self.listen()?;
-        tokio::spawn(self.token.clone().admit(listener, sender.clone()));
-        let more_cards = self.more_cards.iter().map(|&card| self.listen_on_card(card, &sender));
-        let more_cards = more_cards.collect::<Result<_>>()?;
+        let serve =
+            |listener| drop(tokio::spawn(admit(self.token.clone(), listener, sender.clone())));
+        let Listener { socket, address, is_provisional: provisional, inner_address } =
+            self.listen()?;
+        serve(socket);
+        let mut more_cards = Vec::new();
+        for &card in &self.more_cards {
+            let listener = self.listen_on_card(card)?;
+            more_cards.push(listener.address);
+            serve(listener.socket);
+        }
         listening(address.port());
         let unix_name = random();
         let unix = unix_address(unix_name).and_then(|address| Socket::listen(&address));
         let machine = Machine::here(unix.is_ok() && can_share_memory());
-        unix.map(|listener| tokio::spawn(self.token.clone().admit(listener, sender))).ok();
+        unix.map(serve).ok();
         let me = Applicant {
             identity: self.identity.clone(),
             rank: self.rank,
@@ -102,9 +89,11 @@ impl Invitation {
             },
             address,
             provisional,
+            inner_address,
             more_cards,
             site: self.site.clone(),
             round_trip: Duration::ZERO,
+            called: None,
             machine,
             unix_name,
             patience: self.timeout,
@@ -121,60 +110,6 @@ impl Invitation {
         Ok(Formed { me, table, processes, arrivals, early })
     }
 
-    /// Also gives the address to advertise, and whether that is provisional.
-    fn listen(&self) -> Result<(Socket, SocketAddr, bool)> {
-        let (known, guess, port, anywhere) = match &self.root_address {
-            RootAddress::Listed(list) => {
-                let own = &list[self.rank.0];
-                let known =
-                    if own.hides_its_address() { self.interface } else { Some(own.address.ip()) };
-                (known, own.address.ip(), own.address.port(), own.hides_its_address())
-            }
-            RootAddress::Master(..) | RootAddress::Published(..) if self.rank.0 != 0 => {
-                (self.interface, Ipv4Addr::UNSPECIFIED.into(), 0, false)
-            }
-            RootAddress::Published(..) => (self.interface, Ipv4Addr::UNSPECIFIED.into(), 0, false),
-            RootAddress::Master(host, port) => {
-                let private = self
-                    .interface
-                    .is_some_and(|ip| ip.is_loopback() && host.resolve().ok() == Some(ip));
-                (self.interface, Ipv4Addr::UNSPECIFIED.into(), *port, !private)
-            }
-        };
-        let mut address = SocketAddr::new(known.unwrap_or(guess), port);
-        let listener = match known {
-            Some(_) if !anywhere => Socket::listen(&address.into()),
-            _ => Socket::listen_anywhere(port),
-        };
-        let listener = listener.map_err(|cause| {
-            let advice = match cause.kind() {
-                io::ErrorKind::AddrInUse => {
-                    ": the port is busy, with another job, a rank left from an earlier try, or \
-                     another live context in this process"
-                }
-                io::ErrorKind::AddrNotAvailable => ": that is no address of this machine",
-                _ => "",
-            };
-            Error::join(format!("{} cannot listen on {address}: {cause}{advice}", self.rank))
-        })?;
-        address.set_port(listener.local_address().map_or(port, |bound| bound.port()));
-        Ok((listener, address, known.is_none()))
-    }
-
-    fn listen_on_card(
-        &self,
-        card: IpAddr,
-        arrivals: &mpsc::Sender<(Socket, Hello)>,
-    ) -> Result<SocketAddr> {
-        let mut address = SocketAddr::new(card, 0);
-        let listener = Socket::listen(&address.into()).map_err(|cause| {
-            Error::join(format!("{} cannot listen on {card}: {cause}", self.rank))
-        })?;
-        address.set_port(listener.local_address().map_or(0, |bound| bound.port()));
-        tokio::spawn(self.token.clone().admit(listener, arrivals.clone()));
-        Ok(address)
-    }
-
     async fn serve_as_root(
         &self,
         mut root: Root,
@@ -183,7 +118,7 @@ impl Invitation {
     ) -> Result<(AddressTable, HashMap<Rank, u64>)> {
         let mut clients = HashMap::<Rank, Client>::new();
         let table = match self.fill(&mut root, &mut clients, arrivals, deadline).await {
-            Ok(()) => self.make_table(&root, &clients).await,
+            Ok(()) => self.make_table(&root, &clients, deadline).await,
             Err(refusal) => Err(refusal),
         };
         let mut reply = Vec::new();
@@ -210,6 +145,7 @@ impl Invitation {
         &self,
         root: &Root,
         clients: &HashMap<Rank, Client>,
+        deadline: Instant,
     ) -> Result<AddressTable, Refusal> {
         let mut peers = root.peers();
         let claim = |rank| {
@@ -220,7 +156,12 @@ impl Invitation {
             }
         };
         let mut finder = Finder::new(&peers, claim)?;
-        measure_sites(&mut finder, &peers, |rank| &clients[&rank].socket).await;
+        let socket_of = |rank| &clients[&rank].socket;
+        let deadline = clients.values().map(|client| client.deadline).fold(deadline, Instant::min);
+        let deadline = deadline.min(Instant::now() + self.peer_timeout);
+        let patience = patience_for(finder.longest_round_trip());
+        check_reach(&mut peers, socket_of, patience, deadline).await?;
+        measure_sites(&mut finder, &peers, socket_of).await;
         let round_trips = finder.assign(&mut peers);
         log_aside!(DEBUG, "{}", finder.explain(&peers));
         Ok(AddressTable { job: random(), peers, peer_timeout: self.peer_timeout, round_trips })
@@ -256,7 +197,7 @@ impl Invitation {
             }
             tokio::select! {
                 Some((socket, hello)) = arrivals.recv() => {
-                    deadline = admit(root, clients, socket, hello).await?.map_or(deadline, |d| d.min(deadline));
+                    deadline = admit_client(root, clients, socket, hello).await?.map_or(deadline, |d| d.min(deadline));
                 }
                 Some(Ok(Some(conflict))) = visits.join_next() => return Err(conflict),
                 () = sleep_until(round.min(deadline)) => {
@@ -293,6 +234,7 @@ impl Invitation {
         };
         let mut problem = String::from("it did not answer");
         let mut pause = Duration::from_millis(2);
+        let mut refusals = 1;
         let mut warning = Instant::now() + Duration::from_secs(10);
         while Instant::now() < deadline {
             match timeout_at(deadline + GRACE, self.apply_once(me, &host, port, deadline)).await {
@@ -306,6 +248,11 @@ impl Invitation {
                             .into()
                 }
                 Ok(Err(Failure::Io(cause))) => problem = cause.to_string(),
+                // Bytes that are changed on the way look the same, but not time after time.
+                Ok(Err(failure)) if refusals < MAX_REFUSALS => {
+                    refusals += 1;
+                    problem = failure.to_string();
+                }
                 Ok(Err(failure)) => {
                     return Err(Error::join(format!(
                         "{} was refused by rank 0 ({host}:{port}): {failure}",
@@ -357,7 +304,9 @@ impl Invitation {
             .resolve()
             .map_err(|cause| io::Error::other(format!("MASTER_ADDR does not resolve: {cause}")))?;
         let socket = self.token.call(&SocketAddr::new(ip, port).into()).await?;
+        socket.keep_alive();
         let mut me = me.clone();
+        me.called = socket.peer_address();
         me.round_trip = socket.least_round_trip().unwrap_or_default();
         me.patience = deadline.saturating_duration_since(Instant::now());
         if let Some(route) =
@@ -372,6 +321,7 @@ impl Invitation {
         loop {
             match socket.receive(&mut Vec::new()).await? {
                 Reply::Measure(probe) => socket.send(&find_nearest(probe).await).await?,
+                Reply::Reach(probe) => socket.send(&find_unreachable(probe).await).await?,
                 reply => return Ok(reply),
             }
         }
@@ -379,7 +329,7 @@ impl Invitation {
 }
 
 /// Gives the new client's deadline, if there is one. Fails if nobody can go on.
-async fn admit(
+async fn admit_client(
     root: &mut Root,
     clients: &mut HashMap<Rank, Client>,
     socket: Socket,

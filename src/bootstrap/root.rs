@@ -4,7 +4,7 @@ use super::message::{Applicant, Peer, Refusal};
 use crate::{error::listed, topology::Rank};
 use std::{
     collections::{HashMap, HashSet},
-    net::IpAddr,
+    net::{IpAddr, SocketAddr},
     time::Duration,
 };
 
@@ -68,7 +68,9 @@ impl Root {
     pub fn admit(&mut self, applicant: Applicant, reached: IpAddr) -> Result<(), Refusal> {
         self.own.check(&applicant)?;
         let rank = applicant.rank;
-        if let Some(first) = self.applicant(rank) {
+        // The same application comes again if its connection has broken.
+        let is_other = |first: &&Applicant| rank.0 == 0 || first.unix_name != applicant.unix_name;
+        if let Some(first) = self.applicant(rank).filter(is_other) {
             return Err(Refusal::Conflict(
                 rank,
                 format!(
@@ -136,6 +138,13 @@ impl Root {
             Peer {
                 address,
                 more_cards,
+                inner_address: applicant.inner_address,
+                is_hidden: false,
+                forwarded_from: if applicant.rank.0 == 0 {
+                    self.forwarding_address()
+                } else {
+                    None
+                },
                 site: 0,
                 memory_domain: machine.memory_domain,
                 cores_per_rank: cores.len() as f32 / *ranks as f32,
@@ -143,6 +152,12 @@ impl Root {
             }
         };
         everyone().map(peer).collect()
+    }
+
+    /// An address that some rank has called, and that NAT has turned into one of rank 0's own.
+    fn forwarding_address(&self) -> Option<SocketAddr> {
+        let mut clients = self.clients.iter().flatten().filter(|_| self.own.provisional);
+        clients.find_map(|(client, reached)| client.called.filter(|called| called.ip() != *reached))
     }
 
     /// The address at which other machines reach rank 0, or a loopback one if there are none.
@@ -175,6 +190,8 @@ mod tests {
                 more_cards: Vec::new(),
                 site: None,
                 round_trip: Duration::ZERO,
+                called: None,
+                inner_address: None,
                 machine: Default::default(),
                 unix_name: 0,
                 patience: Duration::ZERO,

@@ -13,15 +13,14 @@ use std::{
 pub(super) enum Command {
     Open(Arc<Watch>),
     Close(ContextId),
-    /// Closes every context, and then drops the sender.
+    /// Closes every context, leaves the job, and then drops the sender.
     Leave(Sender<()>),
     Connect(ProcessId),
-    /// From the link to this process.
-    Flows(ProcessId, FlowNews),
+    /// From this generation of the link to this process.
+    Flows(ProcessId, u64, FlowNews),
     Propose(AbortRecord),
     /// Logs who is missing from the call with this number, which has waited so long.
     WarnOfCall(ContextId, u64, Duration),
     /// Logs this warning about a message, and what its peer is waiting for.
     WarnOfMessage(ContextId, String, Option<ProcessId>),
-    FindExited(Vec<ProcessId>, Sender<ProcessId>),
 }

@@ -26,6 +26,7 @@ pub(super) fn diagnose(
             let how = match loss {
                 Loss::Left => "it dropped its context, or exited".into(),
                 Loss::Closed | Loss::Died => "its connection closed".into(),
+                Loss::Vanished => "its connection closed while it was out of reach".into(),
                 Loss::Panicked => "it panicked".into(),
                 Loss::Silent => format!("it was silent for {limit:?} (TIERCE_PEER_TIMEOUT)"),
                 Loss::CutOff(from) => {
@@ -34,6 +35,11 @@ pub(super) fn diagnose(
                         names.one(from)
                     )
                 }
+                Loss::Blocked(from) => format!(
+                    "its link to {} connects, but has moved nothing for {limit:?} (TIERCE_PEER_TIMEOUT): \
+                     large packets may be dropped, so check the MTU along that path",
+                    names.one(from)
+                ),
             };
             (
                 ErrorKind::RankLost,

@@ -1,134 +1,218 @@
 //! Calls another process of a running job.
 
-use super::protocol::TICK;
+use super::shared::Shared;
 use crate::{
-    bootstrap::{AddressTable, Hello, Purpose, Reply},
+    bootstrap::{Hello, Peer, Purpose, Reply},
     net::{Failure, Socket, Token, unix_address},
     observe::log_aside,
     topology::ProcessId,
 };
-use std::{io, net::SocketAddr, time::Duration};
-use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep, timeout, timeout_at},
+};
+
+/// TCP would wait ever longer to try again, so each try is a new connection. They start this far apart.
+const RETRY: Duration = Duration::from_millis(150);
+/// One try in so many lasts this long, for a path whose queues are full.
+const PATIENT_TRIES: usize = 16;
+const PATIENCE: Duration = Duration::from_secs(3);
 
 pub(super) enum Dialled {
-    Connected(Socket),
-    /// The peer is calling this process, and that connection is the one to use.
-    Crossed,
-    /// Every process listens before it joins, so this is final.
+    /// It was welcome for this purpose.
+    Connected(Socket, Purpose),
+    /// Every process listens before it joins, so it has ended, unless a firewall has answered for it.
     Refused(String),
+    /// It has given this process up.
+    GivenUp,
     /// This process is out of descriptors.
     Exhausted,
-    /// Nothing came back for longer than the peer timeout.
-    Silent,
+    /// The caller has changed its mind.
+    Unneeded,
 }
 
-pub(super) async fn dial(
-    token: &Token,
-    table: &AddressTable,
-    me: ProcessId,
-    peer: ProcessId,
-    purpose: Purpose,
-) -> Dialled {
-    dial_on_card(token, table, me, peer, purpose, 0).await
-}
-
-/// For a further flow of a link, between the cards with this number.
-pub(super) async fn dial_flow(
-    token: &Token,
-    table: &AddressTable,
-    me: ProcessId,
-    peer: ProcessId,
+/// One way to a peer.
+#[derive(Clone, Copy)]
+struct Route {
     card: usize,
-) -> Dialled {
-    dial_on_card(token, table, me, peer, Purpose::Flow, card).await
+    source: Option<IpAddr>,
+    target: SocketAddr,
+    /// Whether the address is known to lead to the peer, so that a refusal there means something.
+    is_sure: bool,
 }
 
-async fn dial_on_card(
-    token: &Token,
-    table: &AddressTable,
-    me: ProcessId,
-    peer: ProcessId,
-    purpose: Purpose,
-    card: usize,
-) -> Dialled {
-    let entry = &table.peers[peer.0];
-    let own = &table.peers[me.0];
-    let source = (!card.is_multiple_of(own.card_count())).then(|| own.card(card).ip());
-    let hello = Hello::Member { job: table.job, process: me, purpose };
-    let attempts = async {
-        let address = match purpose {
-            Purpose::Memory => unix_address(entry.unix_name)?,
-            _ => entry.card(card).into(),
-        };
-        let mut attempts = 0u32;
+#[derive(Clone)]
+pub(super) struct Dialler {
+    pub shared: Arc<Shared>,
+    pub token: Token,
+}
+
+impl Dialler {
+    /// The longest in the job, as measured when it joined.
+    pub fn round_trip(&self) -> Duration {
+        let trips = self.shared.table.round_trips;
+        trips.inside.max(trips.between)
+    }
+
+    /// The cards of two processes are paired in the order of their lists.
+    pub fn card_pairs(&self, peer: ProcessId) -> usize {
+        self.own().card_count().max(self.entry(peer).card_count())
+    }
+
+    /// Whether `peer` can be called from here, as far as joining has shown.
+    pub fn reaches(&self, peer: ProcessId) -> bool {
+        self.entry(peer).is_reached_from(self.own())
+    }
+
+    pub fn is_reached_by(&self, peer: ProcessId) -> bool {
+        self.own().is_reached_from(self.entry(peer))
+    }
+
+    /// Whether a call is worth trying. Two hidden processes may be behind the same NAT.
+    pub fn may_reach(&self, peer: ProcessId) -> bool {
+        self.reaches(peer) || self.own().is_hidden
+    }
+
+    /// Tries these pairs of cards in turn, for as long as it takes. `purpose` is asked at the last
+    /// moment, with the pair that has connected, and can call it off.
+    pub async fn call(
+        &self,
+        peer: ProcessId,
+        cards: Vec<usize>,
+        mut purpose: impl FnMut(usize) -> Option<Purpose>,
+    ) -> Dialled {
+        let routes: Vec<_> = cards.into_iter().flat_map(|card| self.routes(peer, card)).collect();
+        let mut pause = Duration::from_millis(1);
         loop {
-            attempts += 1;
-            match token.ask_from(source, &address, &hello).await {
-                Ok((socket, Reply::Welcome)) => return Ok(Dialled::Connected(socket)),
-                Ok((_, Reply::Crossed)) => return Ok(Dialled::Crossed),
-                Ok(_) => return Err(io::Error::other("another job holds its port").into()),
-                Err(Failure::Io(cause)) if !is_final(&cause) => {
-                    if attempts.is_power_of_two() {
-                        log_aside!(DEBUG, "calling {} again, after: {cause}", entry.card(card));
-                    }
-                    sleep(Duration::from_millis(10)).await;
+            let (socket, route) = match self.connect(&routes).await {
+                Ok(connected) => connected,
+                Err(end) => return end,
+            };
+            let handshake = async {
+                let greeted = self.token.greet(socket).await?;
+                let Some(purpose) = purpose(route.card) else { return Ok(Some(Dialled::Unneeded)) };
+                Ok::<_, Failure>(outcome(greeted.ask(&self.hello(purpose)).await?, purpose))
+            };
+            // Any failure of a handshake could be the network's doing.
+            match timeout(PATIENCE + 4 * self.round_trip(), handshake).await {
+                Ok(Ok(Some(dialled))) => return dialled,
+                Ok(Err(failure)) if pause < RETRY => {
+                    log_aside!(DEBUG, "calling {} again, after: {failure}", route.target);
                 }
-                Err(failure) => return Err::<_, Failure>(failure),
+                _ => {}
             }
+            sleep(pause).await;
+            pause = RETRY.min(2 * pause);
         }
-    };
-    // A little longer than a silent rank takes to be noticed, which is the better diagnosis.
-    let patience = table.peer_timeout.saturating_add(4 * TICK);
-    tokio::select! {
-        outcome = attempts => match outcome {
-            Ok(dialled) => dialled,
-            Err(Failure::Io(cause)) if cause.raw_os_error() == Some(libc::EMFILE) => Dialled::Exhausted,
-            Err(failure) => Dialled::Refused(failure.to_string()),
-        },
-        () = awake_for(patience) => Dialled::Silent,
     }
-}
 
-/// What `peer` is waiting for, if it answers soon and is waiting at all.
-pub(super) async fn inquire(
-    token: &Token,
-    table: &AddressTable,
-    me: ProcessId,
-    peer: ProcessId,
-) -> Option<String> {
-    let hello = Hello::Member { job: table.job, process: me, purpose: Purpose::Inquiry };
-    let address = table.peers[peer.0].address.into();
-    match timeout(Duration::from_secs(1), token.ask(&address, &hello)).await {
-        Ok(Ok((_, Reply::Waiting(waits)))) => waits,
-        _ => None,
+    /// The same over any cards, for a purpose that stands.
+    pub async fn call_for(&self, peer: ProcessId, purpose: Purpose) -> Dialled {
+        self.call(peer, (0..self.card_pairs(peer)).collect(), |_| Some(purpose)).await
     }
-}
 
-/// A process that is out of descriptors must not take that for another's silence.
-fn is_final(cause: &io::Error) -> bool {
-    cause.kind() == io::ErrorKind::ConnectionRefused || cause.raw_os_error() == Some(libc::EMFILE)
-}
-
-/// Counts ticks, so that time for which this process was suspended is held against nobody.
-async fn awake_for(duration: Duration) {
-    let mut clock = interval(TICK);
-    clock.set_missed_tick_behavior(MissedTickBehavior::Skip);
-    for _ in 0..=duration.div_duration_f64(TICK) as u64 {
-        clock.tick().await;
-    }
-}
-
-pub(super) async fn has_exited(address: SocketAddr) -> bool {
-    let answer = timeout(Duration::from_secs(1), Socket::connect(&address.into())).await;
-    matches!(answer, Ok(Err(cause)) if cause.kind() == io::ErrorKind::ConnectionRefused)
-}
-
-/// A dying process closes its connections a moment before its listener.
-pub(super) async fn exits_soon(address: SocketAddr) -> bool {
-    let attempts = async {
-        while !has_exited(address).await {
-            sleep(Duration::from_millis(20)).await;
+    /// Calls the process that makes this node's memory.
+    pub async fn call_for_memory(&self, maker: ProcessId) -> Dialled {
+        let ask = || async {
+            let address = unix_address(self.entry(maker).unix_name)?;
+            self.token.ask(&address, &self.hello(Purpose::Memory)).await
+        };
+        loop {
+            let end = match ask().await {
+                Ok(answer) => outcome(answer, Purpose::Memory),
+                Err(Failure::Io(cause)) => end_for(&cause, true),
+                Err(failure) => Some(Dialled::Refused(failure.to_string())),
+            };
+            if let Some(end) = end {
+                return end;
+            }
+            sleep(Duration::from_millis(10)).await;
         }
-    };
-    timeout(Duration::from_secs(1), attempts).await.is_ok()
+    }
+
+    /// What `peer` is waiting for, if it answers soon and is waiting at all.
+    pub async fn inquire(&self, peer: ProcessId) -> Option<String> {
+        let hello = self.hello(Purpose::Inquiry);
+        let address =
+            Some(self.entry(peer).card_for(self.own(), 0)).filter(|_| self.may_reach(peer))?.into();
+        match timeout(Duration::from_secs(1), self.token.ask(&address, &hello)).await {
+            Ok(Ok((_, Reply::Waiting(waits)))) => waits,
+            _ => None,
+        }
+    }
+
+    async fn connect(&self, routes: &[Route]) -> Result<(Socket, Route), Dialled> {
+        let period = RETRY + self.round_trip();
+        let mut tries = JoinSet::new();
+        for (count, &route) in routes.iter().cycle().enumerate() {
+            let limit = if count % PATIENT_TRIES == 0 { PATIENCE + period } else { 2 * period };
+            tries.spawn(async move {
+                let target = route.target.into();
+                (timeout(limit, Socket::connect_from(route.source, &target)).await, route)
+            });
+            let next = Instant::now() + period;
+            while let Ok(Some(Ok((tried, route)))) = timeout_at(next, tries.join_next()).await {
+                match tried {
+                    Ok(Ok(socket)) => return Ok((socket, route)),
+                    Ok(Err(cause)) => end_for(&cause, route.is_sure).map_or(Ok(()), Err)?,
+                    Err(_) => {}
+                }
+            }
+            tokio::time::sleep_until(next).await;
+        }
+        Err(Dialled::Unneeded)
+    }
+
+    fn routes(&self, peer: ProcessId, card: usize) -> impl Iterator<Item = Route> {
+        let own = self.own();
+        let entry = self.entry(peer);
+        let source = (!card.is_multiple_of(own.card_count())).then(|| own.card(card).ip());
+        let is_sure = card == 0 && self.reaches(peer);
+        let is_local = entry.address.ip() == own.address.ip();
+        let forwarded = entry.forwarded_from.filter(|_| card == 0 && !is_local);
+        let listed = Route {
+            card,
+            source,
+            target: entry.card_for(own, card),
+            is_sure: is_sure && forwarded.is_none(),
+        };
+        [listed].into_iter().chain(forwarded.map(|target| Route { target, is_sure, ..listed }))
+    }
+
+    fn hello(&self, purpose: Purpose) -> Hello {
+        Hello::Member { job: self.shared.table.job, process: self.shared.links.me, purpose }
+    }
+
+    fn own(&self) -> &Peer {
+        self.entry(self.shared.links.me)
+    }
+
+    fn entry(&self, process: ProcessId) -> &Peer {
+        &self.shared.table.peers[process.0]
+    }
+}
+
+/// Returns `None` if the call should be made again.
+fn outcome((socket, reply): (Socket, Reply), purpose: Purpose) -> Option<Dialled> {
+    match reply {
+        Reply::Welcome => Some(Dialled::Connected(socket, purpose)),
+        Reply::Busy => None,
+        Reply::GivenUp => Some(Dialled::GivenUp),
+        _ => Some(Dialled::Refused("another job holds its port".into())),
+    }
+}
+
+/// The same. A process that is out of descriptors must not take that for another's silence.
+fn end_for(cause: &io::Error, is_sure: bool) -> Option<Dialled> {
+    if cause.raw_os_error() == Some(libc::EMFILE) {
+        return Some(Dialled::Exhausted);
+    }
+    let is_refused = is_sure && cause.kind() == io::ErrorKind::ConnectionRefused;
+    is_refused.then(|| Dialled::Refused(cause.to_string()))
 }

@@ -1,11 +1,12 @@
-//! Runs the protocol over real sockets and a real clock, and makes the links that carry data.
+//! Runs the protocol over real sockets and a real clock, and passes on what concerns the links.
 
 use super::{
     command::Command,
+    connections::Connections,
     diagnosis::absentees,
-    dialling::{Dialled, dial, exits_soon, has_exited},
-    flows::Flows,
+    dialling::{Dialled, Dialler},
     inquiry,
+    linker::{Linker, OUT_OF_FILES},
     message::{AbortRecord, Cause, Loss, Status},
     protocol::{Calls, Input, Output, Protocol, TICK},
     shared::Shared,
@@ -14,30 +15,41 @@ use super::{
 use crate::{
     bootstrap::{Applicant, Formed, Hello, Purpose, Refusal, Reply},
     error::Error,
-    net::{Connection, LinkError, Socket, Token, encode},
+    net::{Hangups, Socket},
     observe::log_aside,
     topology::{ContextId, ProcessId, Rank},
 };
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     io,
     os::fd::{AsFd, OwnedFd},
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{Arc, atomic::Ordering::Relaxed, mpsc::Sender},
+    time::Duration,
 };
 use tokio::{
     sync::mpsc,
-    time::{Instant, sleep_until},
+    task::JoinSet,
+    time::{Instant, sleep_until, timeout},
 };
 
-const OUT_OF_FILES: &str = "it has too many open files: raise `ulimit -n`";
+/// How long a process that is leaving waits to be heard, where nothing much depends on that.
+const LINGER: Duration = Duration::from_secs(1);
 
 enum Event {
     Command(Command),
     Arrival(Socket, Hello),
-    Input(Input),
-    Dialled(Purpose, ProcessId, Dialled),
+    Connection(super::connections::Event),
+    Link(super::linker::Event),
     /// What has come from the process that makes the node's memory.
-    Memory(ProcessId, io::Result<OwnedFd>),
+    Memory(Result<OwnedFd, Cause>),
+}
+
+/// A process first has its last frames acknowledged, and then says farewell.
+struct Leaving {
+    has_delivered: bool,
+    deadline: Instant,
+    /// Dropping it lets the process go.
+    _done: Sender<()>,
 }
 
 impl Calls for HashMap<ContextId, Arc<Watch>> {
@@ -52,72 +64,75 @@ impl Calls for HashMap<ContextId, Arc<Watch>> {
 
 struct Driver {
     shared: Arc<Shared>,
-    token: Token,
-    flows: Flows,
+    dialler: Dialler,
     me: ProcessId,
     /// What this process joined with.
     application: Applicant,
     /// Tells the processes that joined from later ones with their ranks. Only rank 0 knows them.
     processes: HashMap<Rank, u64>,
     protocol: Protocol,
+    connections: Connections,
+    linker: Linker,
     watches: HashMap<ContextId, Arc<Watch>>,
-    leader: ProcessId,
-    to_leader: Connection,
-    followers: HashMap<ProcessId, Connection>,
-    pinged: HashSet<ProcessId>,
-    /// The processes that have said that they are calling this one.
-    crossed: HashSet<ProcessId>,
     /// The node's shared memory, if this process has made it.
     memory: Option<OwnedFd>,
-    events: mpsc::Sender<Event>,
+    /// Whether the context that was closed last had failed.
+    has_failed: bool,
+    leaving: Option<Leaving>,
 }
 
-/// Serves the job until `commands` closes.
+/// Serves the job until this process has left it, or `commands` closes.
 pub(super) async fn drive(
     Formed { me: application, processes, mut arrivals, early, .. }: Formed,
-    shared: Arc<Shared>,
-    token: Token,
+    dialler: Dialler,
+    hangups: Hangups,
     mut commands: mpsc::UnboundedReceiver<Command>,
 ) {
-    let (sender, mut events) = mpsc::channel(64);
+    let (sender, mut heard) = mpsc::channel(64);
+    let shared = dialler.shared.clone();
     let me = shared.links.me;
     let watches = HashMap::new();
     let mut driver = Driver {
         protocol: Protocol::new(me, shared.table.peers.len(), shared.table.peer_timeout, &watches),
-        flows: Flows::new(shared.clone(), token.clone()),
+        connections: Connections::new(dialler.clone(), sender),
+        linker: Linker::new(dialler.clone(), hangups),
         shared,
-        token,
+        dialler,
         me,
         application,
         processes,
         watches,
-        leader: ProcessId(0),
-        to_leader: Connection::default(),
-        followers: HashMap::new(),
-        pinged: HashSet::new(),
-        crossed: HashSet::new(),
         memory: None,
-        events: sender,
+        has_failed: false,
+        leaving: None,
     };
-    driver.carry_out();
-    driver.share_memory();
+    let mut memory = driver.share_memory();
     for (socket, hello) in early {
         driver.greet(socket, hello);
     }
     let mut last_tick = Instant::now();
     loop {
-        let ticks = driver.protocol.ticks_to_spare();
+        driver.carry_out();
+        if driver.has_left() {
+            return;
+        }
+        let ticks = if driver.leaving.is_some() { 1 } else { driver.protocol.ticks_to_spare() };
         let event = tokio::select! {
             command = commands.recv() => match command {
                 None => return,
                 Some(command) => Some(Event::Command(command)),
             },
-            Some(event) = events.recv() => Some(event),
+            Some(event) = heard.recv() => Some(Event::Connection(event)),
+            event = driver.linker.next_event() => Some(Event::Link(event)),
             Some((socket, hello)) = arrivals.recv() => Some(Event::Arrival(socket, hello)),
+            Some(Ok(file)) = memory.join_next() => Some(Event::Memory(file)),
             () = sleep_until(last_tick + TICK * ticks) => None,
         };
         // Ticks beyond those planned were lost to a suspension, and are not made up for.
         let due = last_tick.elapsed().div_duration_f64(TICK) as u32;
+        if due > ticks {
+            driver.handle(Input::Suspended(due - ticks));
+        }
         for _ in 0..due.min(ticks) {
             driver.tick();
         }
@@ -125,9 +140,13 @@ pub(super) async fn drive(
         match event {
             Some(Event::Command(command)) => driver.obey(command),
             Some(Event::Arrival(socket, hello)) => driver.greet(socket, hello),
-            Some(Event::Input(input)) => driver.handle(input),
-            Some(Event::Dialled(purpose, peer, result)) => driver.dialled(purpose, peer, result),
-            Some(Event::Memory(maker, file)) => driver.attach(maker, file),
+            Some(Event::Connection(event)) => {
+                if let Some(input) = driver.connections.handle(event) {
+                    driver.handle(input);
+                }
+            }
+            Some(Event::Link(event)) => driver.linker.handle(event),
+            Some(Event::Memory(file)) => driver.attach(file),
             None => {}
         }
     }
@@ -140,18 +159,9 @@ impl Driver {
     }
 
     fn tick(&mut self) {
-        self.followers.values_mut().chain([&mut self.to_leader]).for_each(Connection::flush);
-        let mut suspects = Vec::new();
-        for watch in self.watches.values() {
-            suspects.append(&mut watch.state().suspects);
-        }
-        for peer in suspects {
-            let ip = |process: ProcessId| self.shared.table.peers[process.0].address.ip();
-            if ip(peer) != ip(self.me) && self.pinged.insert(peer) {
-                self.dial(Purpose::Ping, peer);
-            }
-        }
+        self.connections.flush();
         self.handle(Input::Tick);
+        self.linker.tick();
     }
 
     fn tell_context(&self, context: ContextId, tell: impl FnOnce(&Watch)) {
@@ -162,28 +172,18 @@ impl Driver {
     }
 
     fn carry_out(&mut self) {
+        while let Some(input) = self.linker.inputs.pop_front() {
+            self.protocol.handle(input, &self.watches);
+        }
         while let Some(output) = self.protocol.next_output() {
             match output {
-                Output::Follow(leader) => {
-                    log_aside!(
-                        DEBUG,
-                        "following rank {}, the lowest not known to be gone",
-                        leader.0
-                    );
-                    self.leader = leader;
-                    self.to_leader = Connection::default();
-                    if leader != self.me {
-                        self.dial(Purpose::Follow, leader);
-                    }
-                }
-                Output::Report(report) => self.to_leader.send(&report),
-                Output::Directive(to, directive) => {
-                    if let Some(follower) = self.followers.get_mut(&to) {
-                        follower.send(&directive);
-                    }
-                }
-                Output::Dismiss(process) => drop(self.followers.remove(&process)),
-                Output::Probe(process) => self.probe(process),
+                Output::Follow(leader) => self.connections.follow(leader),
+                Output::Reconnect => self.connections.call_leader(),
+                Output::Report(report) => self.connections.report(&report),
+                Output::Directive(to, directive) => self.connections.direct(to, &directive),
+                Output::Dismiss(process) => self.connections.dismiss(process),
+                Output::Probe(process) => self.connections.probe(process),
+                Output::CallBack(from, request) => self.linker.call_back(from, request),
                 Output::Failed(record) => {
                     self.tell_context(record.context, |watch| watch.fail(&record))
                 }
@@ -191,9 +191,9 @@ impl Driver {
                     let departure = Departure { loss, frames };
                     self.tell_context(context, |watch| watch.depart(process, from_call, departure));
                 }
-                Output::Gone(process) => {
-                    self.shared.mark_gone(process);
-                    self.give_up_call_from(process);
+                Output::Gone(process, fate) => {
+                    self.shared.set_fate(process, fate);
+                    self.linker.sever(process);
                     self.shared.announce_news();
                 }
                 Output::Roll(roll) => self.warn_of_call(&roll),
@@ -208,16 +208,16 @@ impl Driver {
                 self.handle(Input::Open(watch.context, watch.members.clone()));
             }
             Command::Close(context) => {
+                self.has_failed =
+                    self.watches.get(&context).is_some_and(|watch| watch.has_failed());
                 self.leave(context);
                 self.watches.remove(&context);
             }
-            Command::Leave(_done) => {
-                for context in self.watches.keys().copied().collect::<Vec<_>>() {
-                    self.leave(context);
-                }
+            Command::Leave(done) => self.leave_job(done),
+            Command::Connect(peer) => self.linker.make_link(peer),
+            Command::Flows(peer, generation, news) => {
+                self.linker.hear_flows(peer, generation, news)
             }
-            Command::Connect(peer) => self.dial(Purpose::Link, peer),
-            Command::Flows(peer, news) => self.flows.hear(peer, news),
             Command::Propose(record) => self.handle(Input::Propose(record)),
             Command::WarnOfCall(context, from_call, waited) => {
                 let cause = Cause::stalled(self.me, waited);
@@ -226,16 +226,31 @@ impl Driver {
             Command::WarnOfMessage(context, warning, peer) => {
                 self.warn(context, warning, peer.into_iter().collect());
             }
-            Command::FindExited(processes, answer) => {
-                for process in processes {
-                    let address = self.shared.table.peers[process.0].address;
-                    let answer = answer.clone();
-                    tokio::spawn(
-                        async move { exits_soon(address).await.then(|| answer.send(process)) },
-                    );
-                }
-            }
         }
+    }
+
+    /// A process that has done its work waits out a cut, since others may need its last frames.
+    fn leave_job(&mut self, done: Sender<()>) {
+        let has_failed = self.has_failed || self.watches.values().any(|watch| watch.has_failed());
+        for context in self.watches.keys().copied().collect::<Vec<_>>() {
+            self.leave(context);
+        }
+        self.linker.leave();
+        let patience = if has_failed { Duration::ZERO } else { self.shared.table.peer_timeout };
+        let deadline = Instant::now() + patience + LINGER;
+        self.leaving = Some(Leaving { has_delivered: false, deadline, _done: done });
+    }
+
+    fn has_left(&mut self) -> bool {
+        let Some(leaving) = &mut self.leaving else { return false };
+        if !leaving.has_delivered {
+            if !self.linker.has_delivered() && Instant::now() < leaving.deadline {
+                return false;
+            }
+            leaving.has_delivered = true;
+            leaving.deadline = Instant::now() + LINGER + 4 * self.dialler.round_trip();
+        }
+        self.connections.say_farewell() || Instant::now() >= leaving.deadline
     }
 
     fn leave(&mut self, context: ContextId) {
@@ -261,58 +276,68 @@ impl Driver {
 
     fn warn(&self, context: ContextId, warning: String, awaited: Vec<ProcessId>) {
         if let Some(watch) = self.watches.get(&context) {
-            let shared = self.shared.clone();
-            let token = self.token.clone();
-            tokio::spawn(inquiry::warn(shared, token, watch.members.clone(), warning, awaited));
+            tokio::spawn(inquiry::warn(
+                self.dialler.clone(),
+                watch.members.clone(),
+                warning,
+                awaited,
+            ));
         }
     }
 
     fn greet(&mut self, socket: Socket, hello: Hello) {
-        // A new socket has room for a reply, so it is written without waiting.
-        let reply = |reply: Reply| {
-            let mut bytes = Vec::new();
-            encode(&reply, &mut bytes);
-            let _ = socket.write_now(&bytes);
-        };
-        let (job, peer, purpose) = match hello {
-            Hello::Member { job, process, purpose } => (job, process, purpose),
-            Hello::Join(applicant) => return reply(self.turn_away(&applicant)),
-        };
         let table = &self.shared.table;
-        if job != table.job || peer.0 >= table.peers.len() || peer == self.me {
-            return reply(Reply::Later);
-        }
-        match purpose {
-            Purpose::Link if !self.shared.links.accepts(peer) => reply(Reply::Crossed),
-            Purpose::Link => {
-                reply(Reply::Welcome);
-                self.connected(peer, socket);
+        let (peer, purpose) = match hello {
+            Hello::Member { job, process, purpose }
+                if job == table.job && process.0 < table.peers.len() && process != self.me =>
+            {
+                (process, purpose)
             }
-            Purpose::Flow => self.flows.accept(peer, socket),
+            Hello::Member { .. } => return socket.send_now(&Reply::Later),
+            Hello::Join(applicant) => return self.answer_applicant(socket, &applicant),
+        };
+        match purpose {
+            Purpose::Link(_) | Purpose::Flow { .. } | Purpose::CardTest(_) => {
+                self.linker.accept(peer, purpose, socket)
+            }
             Purpose::Memory => {
-                reply(Reply::Welcome);
+                socket.send_now(&Reply::Welcome);
                 // Without memory, this process has already failed the join for everyone.
                 if let Some(Err(cause)) =
                     self.memory.as_ref().map(|file| socket.send_file(file.as_fd()))
                     && cause.kind() != io::ErrorKind::BrokenPipe
                 {
-                    self.cannot_share_memory(&cause);
+                    self.fail_join(cannot_share_memory(self.me, &cause));
                 }
             }
             Purpose::Follow => {
-                reply(Reply::Welcome);
-                let event = move |report| match report {
-                    Some(report) => Event::Input(Input::Report(peer, report)),
-                    None => Event::Input(Input::FollowerClosed(peer)),
-                };
-                let mut follower = Connection::default();
-                follower.open(socket, self.events.clone(), event);
-                self.followers.insert(peer, follower);
-                self.handle(Input::Followed(peer));
+                let input = self.connections.accept_follower(peer, socket);
+                self.handle(input);
             }
-            Purpose::Inquiry => reply(Reply::Waiting(inquiry::own_waits(self.watches.values()))),
-            Purpose::Ping => reply(Reply::Welcome),
+            Purpose::Lead | Purpose::Ping if self.shared.is_gone(peer) => {
+                socket.send_now(&Reply::GivenUp)
+            }
+            Purpose::Lead => {
+                if let Some(input) = self.connections.accept_leader(peer, socket) {
+                    self.handle(input);
+                }
+            }
+            Purpose::Inquiry => {
+                socket.send_now(&Reply::Waiting(inquiry::own_waits(self.watches.values())))
+            }
+            Purpose::Ping => socket.send_now(&Reply::Welcome),
         }
+    }
+
+    /// A member applies again if its connection was reset before it had the address table.
+    fn answer_applicant(&self, socket: Socket, applicant: &Applicant) {
+        let table = &self.shared.table;
+        if table.peers.get(applicant.rank.0).is_none_or(|peer| !peer.is_from(applicant)) {
+            return socket.send_now(&self.turn_away(applicant));
+        }
+        let reply = Reply::AddressTable(table.clone());
+        let patience = table.peer_timeout;
+        tokio::spawn(async move { timeout(patience, socket.send(&reply)).await });
     }
 
     /// A rank that has left this job may already be applying for the next on the same port.
@@ -335,122 +360,63 @@ impl Driver {
         Reply::Refused(Refusal::Stranger(reason))
     }
 
-    fn dial(&self, purpose: Purpose, peer: ProcessId) {
-        let shared = self.shared.clone();
-        let token = self.token.clone();
-        let events = self.events.clone();
-        tokio::spawn(async move {
-            let outcome = dial(&token, &shared.table, shared.links.me, peer, purpose).await;
-            let _ = events.send(Event::Dialled(purpose, peer, outcome)).await;
-        });
-    }
-
-    fn dialled(&mut self, purpose: Purpose, peer: ProcessId, outcome: Dialled) {
-        let links = &self.shared.links;
-        match (purpose, outcome) {
-            (Purpose::Follow, Dialled::Connected(socket)) if peer == self.leader => {
-                let event = move |directive| match directive {
-                    Some(directive) => Event::Input(Input::Directive(peer, directive)),
-                    None => Event::Input(Input::LeaderClosed(peer)),
-                };
-                self.to_leader.open(socket, self.events.clone(), event);
-            }
-            (Purpose::Follow, Dialled::Refused(_)) => self.handle(Input::LeaderClosed(peer)),
-            // The protocol counts a leader's silence by itself.
-            (Purpose::Follow, _) => {}
-            (Purpose::Flow, _) => unreachable!("`Flows` waits for its own calls"),
-            (Purpose::Link, _) if links.is_connected(peer) => {}
-            (_, Dialled::Silent) => self.handle(Input::Accuse(peer)),
-            (Purpose::Ping | Purpose::Inquiry, _) => drop(self.pinged.remove(&peer)),
-            (_, Dialled::Crossed) => {
-                self.crossed.insert(peer);
-                self.give_up_call_from(peer);
-            }
-            (Purpose::Link, Dialled::Connected(socket)) => self.connected(peer, socket),
-            (Purpose::Link, Dialled::Refused(reason)) => {
-                links.connected(peer, Err(LinkError::Unreachable(reason.into())));
-            }
-            (Purpose::Link, Dialled::Exhausted) => {
-                links.connected(peer, Err(LinkError::Local(OUT_OF_FILES.into())));
-            }
-            (Purpose::Memory, Dialled::Connected(socket)) => {
-                let events = self.events.clone();
-                tokio::spawn(async move {
-                    let _ = events.send(Event::Memory(peer, socket.receive_file().await)).await;
-                });
-            }
-            (Purpose::Memory, Dialled::Refused(reason)) => {
-                self.fail_join(Cause::Unreachable { process: peer, from: self.me, reason });
-            }
-            (Purpose::Memory, Dialled::Exhausted) => {
-                self.fail_join(Cause::Broken { process: self.me, reason: OUT_OF_FILES.into() });
-            }
-        }
-    }
-
-    fn connected(&self, peer: ProcessId, socket: Socket) {
-        let address = self.shared.table.peers[peer.0].address;
-        log_aside!(DEBUG, "linked to rank {} ({address}) over TCP: they share no memory", peer.0);
-        self.shared.links.connected(peer, Ok((socket.into_descriptor(), self.flows.path_to(peer))));
-    }
-
-    /// A process that is gone will never make the link that it has promised.
-    fn give_up_call_from(&self, peer: ProcessId) {
-        if self.crossed.contains(&peer) && self.shared.is_gone(peer) {
-            self.shared.links.connected(peer, Err(LinkError::Closed));
-        }
-    }
-
     /// The node's first process makes its memory, and each other asks for it.
-    fn share_memory(&mut self) {
+    fn share_memory(&mut self) -> JoinSet<Result<OwnedFd, Cause>> {
+        let mut fetching = JoinSet::new();
         match self.shared.links.memory_maker() {
             Some(maker) if maker == self.me => {
-                self.attach(maker, self.shared.links.create_memory())
+                let file = self.shared.links.create_memory();
+                self.attach(file.map_err(|cause| cannot_share_memory(maker, &cause)));
             }
-            Some(maker) => self.dial(Purpose::Memory, maker),
+            Some(maker) => _ = fetching.spawn(fetch_memory(self.dialler.clone(), maker)),
             None => {}
         }
+        fetching
     }
 
-    fn attach(&mut self, maker: ProcessId, file: io::Result<OwnedFd>) {
-        match file.and_then(|file| self.shared.links.attach(&file).map(|()| file)) {
-            Ok(file) => {
-                let bytes = self.shared.links.fifo_bytes();
+    fn attach(&mut self, file: Result<OwnedFd, Cause>) {
+        let links = &self.shared.links;
+        let attach = |file| match links.attach(&file) {
+            Ok(()) => Ok(file),
+            Err(cause) => Err(cannot_share_memory(self.me, &cause)),
+        };
+        match (file.and_then(attach), links.memory_maker()) {
+            (Ok(file), Some(maker)) => {
                 log_aside!(
                     DEBUG,
-                    "linked to this node through rank {}'s memory, with FIFOs of {bytes} bytes",
-                    maker.0
+                    "linked to this node through rank {}'s memory, with FIFOs of {} bytes",
+                    maker.0,
+                    links.fifo_bytes()
                 );
                 self.memory = (maker == self.me).then_some(file);
             }
-            Err(cause)
-                if matches!(
-                    cause.kind(),
-                    io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset
-                ) =>
-            {
-                self.fail_join(Cause::Lost(maker, Loss::Closed));
-            }
-            Err(cause) => self.cannot_share_memory(&cause),
+            (Ok(_), None) => {}
+            (Err(cause), _) => self.fail_join(cause),
         }
-    }
-
-    fn cannot_share_memory(&mut self, cause: &io::Error) {
-        let reason = format!("it cannot share memory with its node: {cause}");
-        self.fail_join(Cause::Broken { process: self.me, reason });
     }
 
     fn fail_join(&mut self, cause: Cause) {
         self.handle(Input::Propose(AbortRecord { context: ContextId::WORLD, from_call: 0, cause }));
     }
+}
 
-    fn probe(&self, process: ProcessId) {
-        let address = self.shared.table.peers[process.0].address;
-        let events = self.events.clone();
-        tokio::spawn(async move {
-            if has_exited(address).await {
-                let _ = events.send(Event::Input(Input::FollowerClosed(process))).await;
-            }
-        });
-    }
+async fn fetch_memory(dialler: Dialler, maker: ProcessId) -> Result<OwnedFd, Cause> {
+    let me = dialler.shared.links.me;
+    let socket = match dialler.call_for_memory(maker).await {
+        Dialled::Connected(socket, _) => socket,
+        Dialled::Refused(reason) => {
+            return Err(Cause::Unreachable { process: maker, from: me, reason });
+        }
+        _ => return Err(Cause::Broken { process: me, reason: OUT_OF_FILES.into() }),
+    };
+    socket.receive_file().await.map_err(|cause| match cause.kind() {
+        io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
+            Cause::Lost(maker, Loss::Closed)
+        }
+        _ => cannot_share_memory(me, &cause),
+    })
+}
+
+fn cannot_share_memory(me: ProcessId, cause: &io::Error) -> Cause {
+    Cause::Broken { process: me, reason: format!("it cannot share memory with its node: {cause}") }
 }

@@ -23,6 +23,8 @@ fn running_job(token: &Token) -> [Arc<Job>; 2] {
     let join = |rank| {
         let invitation = Invitation {
             more_cards: Vec::new(),
+            public_address: None,
+            ports: None,
             site: None,
             identity: String::new(),
             token: token.clone(),
@@ -40,7 +42,7 @@ fn running_job(token: &Token) -> [Arc<Job>; 2] {
 
 #[tokio::test]
 async fn only_another_rank_of_this_job_is_welcome() {
-    let token = Token::new("secret");
+    let token = Token::new("secret", false);
     let ranks = running_job(&token);
     let AddressTable { job, peers, .. } = &ranks[0].shared.table;
     for (job, rank, welcome) in

@@ -2,12 +2,9 @@
 //! would otherwise take it for killed, and fail messages that do not concern it.
 #![allow(unsafe_code)]
 
-use super::{command::Command, shared::Shared};
+use super::shared::Shared;
 use crate::sync::lock;
-use std::{
-    sync::{Arc, Mutex, Once, Weak, mpsc},
-    time::Duration,
-};
+use std::sync::{Arc, Mutex, Once, Weak};
 
 static JOBS: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
 
@@ -15,11 +12,7 @@ extern "C" fn leave_all() {
     // In a forked child, the lock may belong to a thread that is not there.
     let Ok(jobs) = JOBS.try_lock() else { return };
     for job in jobs.iter().filter_map(Weak::upgrade).filter(|job| job.origin.is_here()) {
-        let (done, wait) = mpsc::channel();
-        if job.tell(Command::Leave(done)) {
-            let _ = wait.recv_timeout(Duration::from_secs(1));
-        }
-        job.prepare_to_leave();
+        job.leave();
     }
 }
 

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     bootstrap::{AddressTable, Applicant, Hello, Root},
-    net::{Socket, Token, random, unix_address},
+    net::{ByteStream, Socket, Token, random, unix_address},
     topology::{ContextId, ProcessId, Rank},
 };
 use std::net::Ipv4Addr;
@@ -75,9 +75,9 @@ pub fn handshake(bytes: &[u8]) {
         let caller = Socket::connect(&address).await.unwrap();
         let socket = listener.accept().await.unwrap();
         caller.write_all(&[b"tierce", &bytes[..bytes.len().min(4096)]].concat()).await.unwrap();
-        let caller = caller.into_descriptor();
-        caller.shutdown(std::net::Shutdown::Write).unwrap();
-        assert!(Token::new("secret").answer(&socket).await.is_err());
+        let caller = caller.into_stream();
+        caller.finish();
+        assert!(Token::new("secret", false).answer(&socket).await.is_err());
         let _ = socket.receive::<Hello>(&mut Vec::new()).await;
     });
 }

@@ -3,13 +3,11 @@
 
 use super::{
     diagnosis::Names,
-    dialling::inquire,
-    shared::Shared,
+    dialling::Dialler,
     watch::{WaitingMessage, Watch},
 };
 use crate::{
     error::listed,
-    net::Token,
     observe::log_aside,
     topology::{ContextId, ProcessId},
 };
@@ -47,16 +45,15 @@ pub(super) fn own_waits<'a>(watches: impl Iterator<Item = &'a Arc<Watch>>) -> Op
 
 /// Logs `warning`, with the answers of the members that it is about.
 pub(super) async fn warn(
-    shared: Arc<Shared>,
-    token: Token,
+    dialler: Dialler,
     members: Arc<[ProcessId]>,
     mut warning: String,
     awaited: Vec<ProcessId>,
 ) {
-    let names = Names::new(&members, &shared.table);
-    let me = shared.links.me;
+    let names = Names::new(&members, &dialler.shared.table);
+    let me = dialler.shared.links.me;
     for process in awaited.into_iter().filter(|&process| process != me).take(MAX_ASKED) {
-        if let Some(waits) = inquire(&token, &shared.table, me, process).await {
+        if let Some(waits) = dialler.inquire(process).await {
             let waits: String = waits.chars().filter(|c| !c.is_control()).collect();
             warning += &format!("; {} {waits}", names.one(process));
         }

@@ -2,16 +2,18 @@
 
 use super::{
     command::Command,
+    dialling::Dialler,
     driver::drive,
     exit_hook,
     flows::MAX_FLOWS,
     hook::{Hook, spawn_background},
     shared::Shared,
+    shrink::Fate,
 };
 use crate::{
     bootstrap::{AddressTable, Invitation, Peer, RoundTrips},
     error::{Error, Result},
-    net::random,
+    net::{Hangups, random},
     observe::Trace,
     topology::{Estimates, MAX_RANKS, NodeSet, ProcessId, Speed},
     transport::Links,
@@ -145,6 +147,10 @@ impl Job {
         self.shared.trace.get().map(Arc::as_ref)
     }
 
+    pub(crate) fn fate(&self, process: ProcessId) -> Fate {
+        self.shared.fate(process)
+    }
+
     pub(crate) fn is_gone(&self, process: ProcessId) -> bool {
         self.shared.is_gone(process)
     }
@@ -152,13 +158,6 @@ impl Job {
     /// A number that changes whenever a failure or a departure is heard of, in any context.
     pub(crate) fn news(&self) -> u64 {
         self.shared.news.load(Ordering::Acquire)
-    }
-
-    /// Those of `processes` at whose port nobody listens any more. Silence proves nothing.
-    pub(crate) fn exited(&self, processes: Vec<ProcessId>) -> Vec<ProcessId> {
-        let (answer, wait) = std::sync::mpsc::channel();
-        self.shared.tell(Command::FindExited(processes, answer));
-        wait.into_iter().collect()
     }
 
     /// Fails in a forked child, which has the job's memory, but neither its threads nor its sockets.
@@ -178,7 +177,7 @@ impl Drop for Job {
         if !self.shared.origin.is_here() {
             return std::mem::forget(self.thread.take());
         }
-        self.shared.prepare_to_leave();
+        self.shared.leave();
         if let Some((commands, thread)) = self.thread.take() {
             drop(commands);
             let _ = thread.join();
@@ -200,8 +199,10 @@ fn serve(
             _ = inbox.recv() => return Ok(()),
         };
         let shared = Shared::new(ProcessId(invitation.rank.0), formed.table.clone(), Some(outbox))?;
+        let hangups = Hangups::new()
+            .map_err(|cause| Error::system("make the descriptor that watches links", cause))?;
         tell(Joining::Ended(Ok(shared.clone())));
-        drive(formed, shared, invitation.token, inbox).await;
+        drive(formed, Dialler { shared, token: invitation.token }, hangups, inbox).await;
         Ok(())
     };
     // Only the log uses the blocking pool. With one thread, its lines keep their order.

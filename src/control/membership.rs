@@ -21,9 +21,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// After this long on a socket, the control thread tests the way to its other end.
-const SUSPECT_AFTER: Duration = Duration::from_millis(300);
-
 /// The ranks that it takes and gives are the context's own. Dropping it leaves the context.
 pub(crate) struct Membership {
     pub job: Arc<Job>,
@@ -153,17 +150,6 @@ impl Membership {
         ranks.find(|&rank| {
             self.job.is_gone(self.members()[rank.0]) && self.frames_before_departure(rank).is_none()
         })
-    }
-
-    /// Has the way to `peer` tested, if its socket has kept a call waiting for long.
-    pub(crate) fn suspect(&self, peer: Rank, idle: Duration) {
-        let peer = self.members()[peer.0];
-        if idle >= SUSPECT_AFTER && self.job.links().is_connected(peer) {
-            let suspects = &mut self.watch.state().suspects;
-            if !suspects.contains(&peer) {
-                suspects.push(peer);
-            }
-        }
     }
 
     /// Has the heartbeats tell of a collective that waits. Of several, the earliest counts.

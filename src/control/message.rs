@@ -13,26 +13,48 @@ use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Report {
     /// The first one also ends what a follower repeats to a new leader.
-    Beat,
+    Beat(Pulse),
     Status(ContextId, Status),
     /// Something settled, which a new leader may not have heard.
     Fact(Fact),
     Propose(AbortRecord),
     /// Asks who has entered a stalled call, and fails nothing.
     Inquire(AbortRecord),
+    /// The leader passes it on to this process.
+    CallBack(ProcessId, CallBack),
 }
 
 /// From the leader to a process.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Directive {
-    /// The first one also ends what a leader tells a new follower.
-    Beat,
+    /// The first one also ends what a leader tells a new follower. With a number, the leader says
+    /// that every follower has heard a beat that it sent at most so many ticks ago.
+    Beat(Pulse, Option<u64>),
     /// The answer to an inquiry.
     Roll(AbortRecord),
     Fact(Fact),
     Batch(Batch),
     /// Asks the context's members for their status.
     Ask(ContextId),
+    /// From this process.
+    CallBack(ProcessId, CallBack),
+}
+
+/// The times in a heartbeat. Each process counts ticks on a clock of its own.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Pulse {
+    pub sent_at: u64,
+    /// The `sent_at` of the latest beat that has come the other way.
+    pub echo: Option<u64>,
+}
+
+/// Asks a process to make a link's connection, since the other end cannot.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct CallBack {
+    /// The generation that it is to replace.
+    pub generation: u64,
+    /// Whether the other end's own call was refused.
+    pub is_refused: bool,
 }
 
 /// Many departures and losses at once.
@@ -78,10 +100,14 @@ pub(super) enum Loss {
     Closed,
     /// It ended without a word.
     Died,
+    /// It has ended, or has left this job, and may first have gone on without the process that found so.
+    Vanished,
     Panicked,
     Silent,
     /// It is alive for all that is known, but this other process cannot reach it.
     CutOff(ProcessId),
+    /// This other process can connect to it, but their link then moves nothing.
+    Blocked(ProcessId),
 }
 
 /// A context's calls fail from one on. Those before it can still end well.

@@ -4,6 +4,7 @@
 //! for a caller, a file or the log.
 
 mod command;
+mod connections;
 mod diagnosis;
 mod dialling;
 mod driver;
@@ -16,17 +17,20 @@ pub(crate) mod fuzz;
 mod hook;
 mod inquiry;
 mod job;
+mod linker;
 mod membership;
 mod message;
+mod outage;
 mod process_set;
 mod protocol;
-mod quorum;
 mod settlement;
 mod shared;
+mod shrink;
+mod task;
 mod watch;
 
 pub(crate) use hook::{HOOK_PERIOD, spawn_background};
 pub(crate) use job::Job;
 pub(crate) use membership::{Awaited, Membership};
-pub(crate) use quorum::has_quorum;
 pub(crate) use settlement::Settlement;
+pub(crate) use shrink::{Fate, Shrink, Step};

@@ -1,6 +1,6 @@
 //! What the control thread and the contexts of a process both see.
 
-use super::command::Command;
+use super::{command::Command, shrink::Fate};
 use crate::{
     bootstrap::{AddressTable, Peer},
     error::{Error, Result},
@@ -9,11 +9,18 @@ use crate::{
     topology::{Layout, MAX_NODE_RANKS, ProcessId},
     transport::Links,
 };
-use std::sync::{
-    Arc, OnceLock,
-    atomic::{AtomicBool, AtomicU64, Ordering},
+use std::{
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering},
+        mpsc,
+    },
+    time::Duration,
 };
 use tokio::sync::mpsc::WeakUnboundedSender;
+
+/// The control thread ends a leave by itself. This much longer is allowed for one that cannot run.
+const LEAVING_MARGIN: Duration = Duration::from_secs(10);
 
 pub(super) struct Shared {
     pub table: AddressTable,
@@ -22,7 +29,7 @@ pub(super) struct Shared {
     pub origin: Origin,
     /// It changes whenever a failure or a departure is heard of.
     pub news: AtomicU64,
-    gone: Vec<AtomicBool>,
+    fates: Vec<AtomicU8>,
     /// By process, whether a call of this one has failed for its loss.
     pub blamed: Vec<AtomicBool>,
     /// A world of one has no control thread, since nobody can be lost there.
@@ -51,7 +58,7 @@ impl Shared {
         let links = Links::new(me, &layout, table.peers[me.0].cores_per_rank, dial)
             .map_err(|cause| Error::system("make the descriptors that calls sleep on", cause))?;
         Ok(Arc::new(Self {
-            gone: table.peers.iter().map(|_| AtomicBool::new(false)).collect(),
+            fates: table.peers.iter().map(|_| AtomicU8::new(Fate::Live as u8)).collect(),
             blamed: table.peers.iter().map(|_| AtomicBool::new(false)).collect(),
             table,
             links: Arc::new(links),
@@ -73,19 +80,28 @@ impl Shared {
         self.links.wake();
     }
 
-    pub fn mark_gone(&self, process: ProcessId) {
-        self.gone[process.0].store(true, Ordering::Release);
+    pub fn set_fate(&self, process: ProcessId, fate: Fate) {
+        self.fates[process.0].store(fate as u8, Ordering::Release);
+    }
+
+    pub fn fate(&self, process: ProcessId) -> Fate {
+        let code = self.fates.get(process.0).map_or(0, |fate| fate.load(Ordering::Acquire));
+        Fate::ALL[usize::from(code)]
     }
 
     pub fn is_gone(&self, process: ProcessId) -> bool {
-        self.gone.get(process.0).is_some_and(|gone| gone.load(Ordering::Acquire))
+        self.fate(process) != Fate::Live
     }
 
-    /// Sees to it that the timeline and the last frames outlive this process.
-    pub fn prepare_to_leave(&self) {
+    /// Leaves every context and then the job, and sees to it that the timeline and the last frames
+    /// outlive this process.
+    pub fn leave(&self) {
+        let (done, wait) = mpsc::channel();
+        if self.tell(Command::Leave(done)) {
+            let _ = wait.recv_timeout(self.table.peer_timeout + LEAVING_MARGIN);
+        }
         if let Some(trace) = self.trace.get() {
             trace.flush();
         }
-        self.links.linger();
     }
 }

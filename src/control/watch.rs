@@ -37,8 +37,6 @@ pub(super) struct State {
     /// The first call that some member will never enter, and why.
     pub bound: Option<(u64, ProcessId, Loss)>,
     pub departed: HashMap<ProcessId, Departure>,
-    /// Processes whose sockets have kept a call waiting, so that the way to them should be tested.
-    pub suspects: Vec<ProcessId>,
 }
 
 /// The message that was last seen in a long wait.
@@ -66,7 +64,7 @@ impl Watch {
             fails_from: AtomicU64::new(u64::MAX),
             is_aborted: AtomicBool::new(false),
             slept: AtomicBool::new(false),
-            state: Mutex::new(State { suspects: Vec::with_capacity(8), ..State::default() }),
+            state: Mutex::default(),
         }
     }
 
@@ -82,6 +80,11 @@ impl Watch {
     pub fn waiting_call(&self) -> Option<Signature> {
         let open = self.finished.load(Relaxed)..self.fails_from.load(Relaxed);
         self.state().slept_in.filter(|call| open.contains(&call.number))
+    }
+
+    /// Whether it was aborted, or is left with a collective that has not ended well.
+    pub fn has_failed(&self) -> bool {
+        self.is_aborted.load(Relaxed) || self.finished.load(Relaxed) < self.entered.load(Relaxed)
     }
 
     pub fn fail(&self, record: &AbortRecord) {

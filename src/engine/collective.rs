@@ -272,7 +272,7 @@ impl Communicator {
         let supervised = retry(|| {
             membership.check(turn.number)?;
             has_ended = has_ended || poll(work.as_mut())?.is_ready();
-            if channel.flush()?.is_ready() && has_ended {
+            if channel.flush()?.is_ready() && has_ended && channel.has_dispatched() {
                 return Poll::Ready(Ok(()));
             }
             // A call that overlaps an earlier one is timed only from the end of that.

@@ -3,7 +3,7 @@
 use super::messages::{Label, Receive, Send, Table, Transfer};
 use crate::{
     element::{Bytes, DType, Encoding, Wire},
-    net::Descriptor,
+    net::{DataStream, Descriptor, LinkError},
     op::{Signature, Trouble},
     topology::{ContextId, Layout, ProcessId, Rank},
     transport::{Channel, Group, JobChannel, Links, Pace, Path, Segment},
@@ -20,25 +20,28 @@ fn links_after(bytes: &[u8]) -> (Arc<Links>, UnixStream) {
     theirs.shutdown(std::net::Shutdown::Write).unwrap();
     ours.set_nonblocking(true).unwrap();
     let links = Links::new(ProcessId(0), &Layout::by_key(0..2), 1.0, drop).unwrap();
-    links.connected(
-        PEER,
-        Ok((Descriptor::new(|| Ok(ours.into())).unwrap(), Path { cards: 1, tell: Box::new(drop) })),
-    );
+    let stream = DataStream::new(Descriptor::new(|| Ok(ours.into())).unwrap());
+    let path = Path { generation: 1, cards: 1, first_card: 0, tell: Box::new(drop) };
+    links.connect(PEER, links.adopt(stream).unwrap(), path);
+    links.end(PEER, LinkError::Closed);
     (Arc::new(links), theirs)
 }
 
 /// Most bytes become zeros, so that contexts, ids and lengths are often valid.
 fn thinned(bytes: &[u8]) -> Vec<u8> {
-    let segment = |(seed, number): (&[u8], u32)| {
+    let mut position = 0;
+    let segment = |seed: &[u8]| {
         let mut header = [0; 40];
         for (&byte, place) in seed.iter().zip([36, 32, 8, 12, 16, 24, 38]) {
             header[place] = byte % if place == 36 { 10 } else { 2 };
         }
         header[36] = header[36].wrapping_add(seed[0] % 2 * 4);
         let len = header[32].into();
-        [bytes_of(&Segment::new(number, len, pod_read_unaligned(&header))), &vec![7; len]].concat()
+        let segment = Segment::data(position, 0, len, pod_read_unaligned(&header));
+        position += (header.len() + len) as u32;
+        [bytes_of(&segment), &vec![7; len]].concat()
     };
-    bytes.chunks(7).zip(0..).flat_map(segment).collect()
+    bytes.chunks(7).flat_map(segment).collect()
 }
 
 /// As frames with their signatures, and as a payload in each wire format.

@@ -128,7 +128,6 @@ impl Supervisor {
         if call.number == 0 && membership.id() != ContextId::WORLD {
             self.check_joiners(membership, &look)?;
         }
-        peers.clone().for_each(|peer| membership.suspect(peer, look.idle));
         if self.is_warning_due(membership, &look) {
             membership.warn_of_call(call.number, look.idle);
         }
@@ -169,9 +168,6 @@ impl Supervisor {
             return Ok(());
         }
 
-        for peer in awaited.iter().filter_map(|one| one.peer) {
-            membership.suspect(peer, look.idle);
-        }
         let deserter = awaited.iter().find_map(|one| deserter(membership, one.peer, &frames_read));
         self.check_loss(deserter, &look, pace)?;
         membership.note_waiting_message(first, look.now);

@@ -1,6 +1,6 @@
 //! Stream sockets on tokio, TCP and Unix alike, and the messages that travel on them.
 
-use super::{Descriptor, Statistics};
+use super::{ByteStream, DataStream, Descriptor, Statistics};
 use rustix::{
     io::Errno,
     net::{
@@ -9,9 +9,9 @@ use rustix::{
     },
 };
 use serde::{Serialize, de::DeserializeOwned};
-use socket2::{Domain, SockAddr, Type};
+use socket2::{Domain, SockAddr, TcpKeepalive, Type};
 use std::{
-    io::{self, IoSlice, IoSliceMut, Read},
+    io::{self, IoSlice, IoSliceMut},
     mem::MaybeUninit,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     os::fd::{BorrowedFd, OwnedFd},
@@ -22,8 +22,9 @@ use tokio::io::{Interest, unix::AsyncFd};
 /// Holds the address table or the endpoint list of the largest job.
 const MAX_MESSAGE_BYTES: usize = 8 << 20;
 const BACKLOG: i32 = 4096;
+const KEEPALIVE_PERIOD: Duration = Duration::from_secs(4);
 
-pub(crate) struct Socket(AsyncFd<Descriptor>);
+pub(crate) struct Socket(AsyncFd<DataStream>);
 
 /// A name in the abstract namespace, which goes away with its socket.
 pub(crate) fn unix_address(name: u64) -> io::Result<SockAddr> {
@@ -51,7 +52,15 @@ impl Socket {
     #[allow(unsafe_code)]
     fn register(socket: Descriptor) -> io::Result<Self> {
         // SAFETY: a `Descriptor` owns one open descriptor for as long as it lives.
-        Ok(Self(unsafe { AsyncFd::register(socket) }?))
+        Ok(Self(unsafe { AsyncFd::register(DataStream::new(socket)) }?))
+    }
+
+    fn socket(&self) -> &Descriptor {
+        &self.stream().socket
+    }
+
+    pub(super) fn stream(&self) -> &DataStream {
+        self.0.get_ref()
     }
 
     pub fn listen(address: &SockAddr) -> io::Result<Self> {
@@ -75,7 +84,7 @@ impl Socket {
     }
 
     pub async fn accept(&self) -> io::Result<Self> {
-        let accept = |listener: &Descriptor| Descriptor::new(|| Ok(listener.accept()?.0));
+        let accept = |_: &DataStream| Descriptor::new(|| Ok(self.socket().accept()?.0));
         let socket = self.0.async_io(Interest::READABLE, accept).await?;
         socket.set_nonblocking(true)?;
         Self::register(socket)
@@ -99,7 +108,7 @@ impl Socket {
         }
         let socket = Self::register(socket)?;
         socket.0.writable().await?.retain_ready();
-        if let Some(cause) = socket.0.get_ref().take_error()? {
+        if let Some(cause) = socket.socket().take_error()? {
             return Err(cause);
         }
         // With nobody listening, the kernel may pick that very port to call from.
@@ -110,38 +119,60 @@ impl Socket {
     }
 
     pub fn local_address(&self) -> Option<SocketAddr> {
-        canonical(self.0.get_ref().local_addr().ok()?)
+        canonical(self.socket().local_addr().ok()?)
     }
 
     pub fn peer_address(&self) -> Option<SocketAddr> {
-        canonical(self.0.get_ref().peer_addr().ok()?)
+        canonical(self.socket().peer_addr().ok()?)
     }
 
     /// The shortest that the kernel has timed, which no delay of either process lengthens.
     pub fn least_round_trip(&self) -> Option<Duration> {
-        Statistics::of(self.0.get_ref())?.least_round_trip
+        Statistics::of(self.socket())?.least_round_trip
+    }
+
+    /// Has the kernel keep a connection alive that has no heartbeats, and notice if it dies.
+    pub fn keep_alive(&self) {
+        let probes =
+            TcpKeepalive::new().with_time(KEEPALIVE_PERIOD).with_interval(KEEPALIVE_PERIOD);
+        let _ = self.socket().set_tcp_keepalive(&probes);
+    }
+
+    pub(super) fn is_unix(&self) -> bool {
+        self.socket().local_addr().is_ok_and(|address| address.is_unix())
     }
 
     /// Abstract sockets have no permissions, so the peer's user must be checked.
     pub fn is_another_users(&self) -> bool {
-        let peer = rustix::net::sockopt::socket_peercred(self.0.get_ref());
-        self.local_address().is_none()
-            && !peer.is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+        let peer = rustix::net::sockopt::socket_peercred(self.socket());
+        self.is_unix() && !peer.is_ok_and(|peer| peer.uid == rustix::process::geteuid())
     }
 
     /// Whether a peer that should be waiting in silence has hung up.
     pub fn is_closed(&self) -> bool {
-        let peeked = self.0.get_ref().peek(&mut [MaybeUninit::uninit()]);
+        let peeked = self.socket().peek(&mut [MaybeUninit::uninit()]);
         !peeked.is_err_and(|cause| cause.kind() == io::ErrorKind::WouldBlock)
     }
 
-    pub fn into_descriptor(self) -> Descriptor {
+    pub fn close(&self) {
+        self.stream().close();
+    }
+
+    pub fn into_stream(self) -> DataStream {
         self.0.into_inner()
     }
 
     pub async fn read_exact(&self, mut bytes: &mut [u8]) -> io::Result<()> {
         while !bytes.is_empty() {
-            match self.0.async_io(Interest::READABLE, |socket| (&**socket).read(bytes)).await? {
+            // A stream that decrypts may hold bytes already.
+            let mut read = |stream: &DataStream| stream.try_read(&mut [IoSliceMut::new(bytes)]);
+            let read = match read(self.stream()) {
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
+                    self.0.async_io(Interest::READABLE, read).await
+                }
+                outcome => outcome,
+            };
+            match read? {
                 0 => {
                     return Err(io::Error::new(
                         io::ErrorKind::UnexpectedEof,
@@ -156,7 +187,7 @@ impl Socket {
 
     /// Writes what the socket has room for.
     pub fn write_now(&self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(rustix::net::send(self.0.get_ref(), bytes, SendFlags::NOSIGNAL)?)
+        self.stream().try_write(&[IoSlice::new(bytes)], false)
     }
 
     pub async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
@@ -167,7 +198,17 @@ impl Socket {
             };
             bytes = &bytes[written..];
         }
+        if self.stream().try_flush().is_err() {
+            self.0.async_io(Interest::WRITABLE, DataStream::try_flush).await?;
+        }
         Ok(())
+    }
+
+    /// For a short answer on a new connection, which has room for it.
+    pub fn send_now(&self, message: &impl Serialize) {
+        let mut bytes = Vec::new();
+        encode(message, &mut bytes);
+        let _ = self.write_now(&bytes);
     }
 
     pub async fn send(&self, message: &impl Serialize) -> io::Result<()> {
@@ -183,12 +224,12 @@ impl Socket {
         let files = [file];
         control.push(SendAncillaryMessage::ScmRights(&files));
         let byte = [IoSlice::new(&[0])];
-        rustix::net::sendmsg(self.0.get_ref(), &byte, &mut control, SendFlags::NOSIGNAL)?;
+        rustix::net::sendmsg(self.socket(), &byte, &mut control, SendFlags::NOSIGNAL)?;
         Ok(())
     }
 
     pub async fn receive_file(&self) -> io::Result<OwnedFd> {
-        let receive = |socket: &Descriptor| {
+        let receive = |socket: &DataStream| {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
             let mut control = RecvAncillaryBuffer::new(&mut space);
             let mut byte = [0];

@@ -1,130 +1,200 @@
-//! A proven connection that carries data. Its reads and writes never wait.
+//! A connection's reads and writes, in plain text or encrypted. None of them waits.
 
-use super::{Descriptor, Statistics, tuning};
+use super::{ByteStream, Closed, Descriptor, Statistics, cipher::Cipher, tuning};
+use crate::sync::lock;
 use rustix::{
     event::{PollFd, PollFlags, Timespec},
-    io::Errno,
     net::{RecvFlags, SendFlags},
 };
+use snow::TransportState;
 use std::{
-    io::{IoSlice, IoSliceMut},
-    os::fd::{AsFd, BorrowedFd},
-    time::Duration,
+    io::{self, IoSlice, IoSliceMut},
+    net::Shutdown,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd},
+    sync::{Mutex, OnceLock},
 };
 
-/// Why nothing more can pass to or from a process.
-#[derive(Clone, Debug)]
-pub(crate) enum LinkError {
-    /// It has closed the connection, or has sent nonsense.
-    Closed,
-    /// It could not be called, for this reason.
-    Unreachable(Box<str>),
-    /// The fault is this process's own.
-    Local(Box<str>),
-}
-
-pub(crate) struct DataStream(pub Descriptor);
-
-#[inline]
-fn moved(result: Result<usize, Errno>) -> Result<usize, LinkError> {
-    match result {
-        Err(Errno::AGAIN | Errno::INTR) => Ok(0),
-        Err(cause @ (Errno::NOMEM | Errno::NOBUFS)) => {
-            Err(LinkError::Local(format!("a socket failed: {cause}").into()))
-        }
-        Ok(0) | Err(_) => Err(LinkError::Closed),
-        Ok(bytes) => Ok(bytes),
-    }
+pub(crate) struct DataStream {
+    pub(super) socket: Descriptor,
+    cipher: OnceLock<Box<Mutex<Cipher>>>,
 }
 
 impl DataStream {
-    /// Returns how many bytes the socket had room for. There must be some to write.
-    #[inline]
-    pub(crate) fn write(&self, bytes: &[u8]) -> Result<usize, LinkError> {
-        moved(rustix::net::send(&self.0, bytes, SendFlags::NOSIGNAL))
+    pub(crate) fn new(socket: Descriptor) -> Self {
+        Self { socket, cipher: OnceLock::new() }
     }
 
-    /// The same for several parts, at a slightly higher cost. If they `end_record`, the kernel adds
-    /// no later write to their packets, which it would do whatever the limit on unsent bytes.
-    #[inline]
-    pub(crate) fn write_vectored(
-        &self,
-        parts: &[IoSlice],
-        end_record: bool,
-    ) -> Result<usize, LinkError> {
-        let flags =
-            SendFlags::NOSIGNAL | if end_record { SendFlags::EOR } else { SendFlags::empty() };
-        moved(rustix::net::sendmsg(&self.0, parts, &mut Default::default(), flags))
+    /// Encrypts all that follows, both ways.
+    pub(super) fn encrypt(&self, keys: TransportState) {
+        self.cipher.get_or_init(|| Box::new(Mutex::new(Cipher::new(keys))));
     }
 
-    /// Returns how many bytes have come. There must be room for some.
-    #[inline]
-    pub(crate) fn read(&self, room: &mut [u8]) -> Result<usize, LinkError> {
-        moved(rustix::net::recv(&self.0, room, RecvFlags::empty()).map(|read| read.0))
-    }
-
-    /// The same for several parts, which are filled in order.
-    #[inline]
-    pub(crate) fn read_vectored(&self, parts: &mut [IoSliceMut]) -> Result<usize, LinkError> {
-        let read =
-            rustix::net::recvmsg(&self.0, parts, &mut Default::default(), RecvFlags::empty());
-        moved(read.map(|message| message.bytes))
-    }
-
-    /// How many bytes a read would give now.
-    pub(crate) fn available(&self) -> usize {
-        rustix::io::ioctl_fionread(&self.0).unwrap_or(0) as usize
-    }
-
-    /// Whether the bytes cross a network, so that its delay, loss and rate are worth measuring.
-    pub(crate) fn is_remote(&self) -> bool {
-        let peer = self.0.peer_addr().ok().and_then(|address| address.as_socket());
-        peer.is_some_and(|address| !address.ip().to_canonical().is_loopback())
-    }
-
-    pub(crate) fn statistics(&self) -> Statistics {
-        Statistics::of(&self.0).unwrap_or_default()
-    }
-
-    /// Has writes wait while this much is unsent. With `None`, only the socket's buffer limits that.
-    pub(crate) fn limit_unsent(&self, bytes: Option<usize>) {
-        let _ = self.0.set_tcp_notsent_lowat(bytes.unwrap_or(0) as u32);
+    /// Two connected ends, which encrypt what passes between them.
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn encrypt_pair(ends: [&Self; 2]) {
+        ends.into_iter().zip(super::noise::pair()).for_each(|(end, keys)| end.encrypt(keys));
     }
 
     /// Both ends must call it, since it also keeps acknowledgements from being delayed for longer.
     pub(crate) fn suit_path(&self) {
-        tuning::suit_path(&self.0);
+        tuning::suit_path(&self.socket);
     }
 
-    pub(crate) fn withstand_loss(&self) {
-        tuning::withstand_loss(&self.0);
+    #[inline]
+    pub(super) fn try_write(&self, parts: &[IoSlice], end_record: bool) -> io::Result<usize> {
+        match self.cipher.get() {
+            None => self.send(parts, end_record),
+            Some(cipher) => {
+                lock(cipher).write(parts, |bytes| self.send(&[IoSlice::new(bytes)], end_record))
+            }
+        }
     }
 
-    /// Has the kernel try again to send what the socket holds. Returns false if that is nothing.
-    ///
+    #[inline]
+    pub(super) fn try_flush(&self) -> io::Result<()> {
+        let Some(cipher) = self.cipher.get() else { return Ok(()) };
+        lock(cipher).flush(|bytes| self.send(&[IoSlice::new(bytes)], false))
+    }
+
+    #[inline]
+    pub(super) fn try_read(&self, parts: &mut [IoSliceMut]) -> io::Result<usize> {
+        match self.cipher.get() {
+            None => self.receive(parts),
+            Some(cipher) => {
+                lock(cipher).read(parts, |room| self.receive(&mut [IoSliceMut::new(room)]))
+            }
+        }
+    }
+
+    /// The system call for a single part is slightly quicker.
+    #[inline]
+    fn send(&self, parts: &[IoSlice], end_record: bool) -> io::Result<usize> {
+        let flags =
+            SendFlags::NOSIGNAL | if end_record { SendFlags::EOR } else { SendFlags::empty() };
+        Ok(match parts {
+            [only] => rustix::net::send(&self.socket, only, flags)?,
+            _ => rustix::net::sendmsg(&self.socket, parts, &mut Default::default(), flags)?,
+        })
+    }
+
+    #[inline]
+    fn receive(&self, parts: &mut [IoSliceMut]) -> io::Result<usize> {
+        let flags = RecvFlags::empty();
+        Ok(match parts {
+            [only] => rustix::net::recv(&self.socket, &mut **only, flags)?.0,
+            _ => rustix::net::recvmsg(&self.socket, parts, &mut Default::default(), flags)?.bytes,
+        })
+    }
+
+    fn bytes_in_socket(&self) -> usize {
+        rustix::io::ioctl_fionread(&self.socket).unwrap_or(0) as usize
+    }
+}
+
+#[inline]
+fn is_passing(cause: &io::Error) -> bool {
+    matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+}
+
+#[inline]
+fn moved(result: io::Result<usize>) -> Result<usize, Closed> {
+    match result {
+        Err(cause) if is_passing(&cause) => Ok(0),
+        Ok(0) | Err(_) => Err(Closed),
+        Ok(bytes) => Ok(bytes),
+    }
+}
+
+impl ByteStream for DataStream {
+    fn write(&self, parts: &[IoSlice], end_record: bool) -> Result<usize, Closed> {
+        moved(self.try_write(parts, end_record))
+    }
+
+    fn flush(&self) -> Result<bool, Closed> {
+        match self.try_flush() {
+            Ok(()) => Ok(true),
+            Err(cause) if is_passing(&cause) => Ok(false),
+            Err(_) => Err(Closed),
+        }
+    }
+
+    fn read(&self, parts: &mut [IoSliceMut]) -> Result<usize, Closed> {
+        let outcome = self.try_read(parts);
+        // Whoever watches this connection, at either end, then hears that it has failed.
+        if outcome.as_ref().is_err_and(|cause| !is_passing(cause)) {
+            self.close();
+        }
+        moved(outcome)
+    }
+
+    /// No record is sure to open.
+    fn available(&self) -> usize {
+        if self.cipher.get().is_some() { 0 } else { self.bytes_in_socket() }
+    }
+
+    fn has_unread(&self) -> bool {
+        self.has_buffered() || self.bytes_in_socket() > 0
+    }
+
+    fn has_buffered(&self) -> bool {
+        self.cipher.get().is_some_and(|cipher| lock(cipher).has_unread())
+    }
+
+    fn finish(&self) {
+        let _ = self.socket.shutdown(Shutdown::Write);
+    }
+
+    fn close(&self) {
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+
+    fn is_remote(&self) -> bool {
+        let peer = self.socket.peer_addr().ok().and_then(|address| address.as_socket());
+        peer.is_some_and(|address| !address.ip().to_canonical().is_loopback())
+    }
+
+    fn statistics(&self) -> Statistics {
+        Statistics::of(&self.socket).unwrap_or_default()
+    }
+
+    fn limit_unsent(&self, bytes: Option<usize>) {
+        let _ = self.socket.set_tcp_notsent_lowat(bytes.unwrap_or(0) as u32);
+    }
+
+    fn has_sent_all(&self) -> bool {
+        if !tuning::has_unsent(&self.socket) {
+            return true;
+        }
+        // A poll that finds no room is also what asks the kernel for the event.
+        self.limit_unsent(Some(1));
+        let sockets = &mut [PollFd::new(&self.socket, PollFlags::OUT)];
+        rustix::event::poll(sockets, Some(&Timespec::default())) == Ok(1)
+    }
+
+    fn withstand_loss(&self) {
+        tuning::withstand_loss(&self.socket);
+    }
+
     /// If this machine's own queue refuses a packet while no other is on its way, no acknowledgement
     /// comes to prompt another try. The kernel then waits 200 ms or more, whatever the round trip.
-    pub(crate) fn nudge(&self) -> bool {
+    fn nudge(&self) -> bool {
         let Statistics { has_unsent, has_unacknowledged, .. } = self.statistics();
         if has_unsent && !has_unacknowledged {
             // Setting this option sends what is pending, although it is set already.
-            let _ = self.0.set_tcp_nodelay(true);
+            let _ = self.socket.set_tcp_nodelay(true);
         }
         has_unsent
-    }
-
-    /// Gets ready to close. Closing a socket with unread bytes resets it, and so does a byte that
-    /// comes later. A reset drops whatever is unsent, so this waits up to `limit` for that to leave.
-    pub(crate) fn linger(&self, limit: Duration) {
-        self.limit_unsent(Some(1));
-        let limit = Timespec::try_from(limit).unwrap_or_default();
-        let _ = rustix::event::poll(&mut [PollFd::new(&self.0, PollFlags::OUT)], Some(&limit));
-        let _ = rustix::net::recv(&self.0, &mut [0; 64 << 10], RecvFlags::empty());
     }
 }
 
 impl AsFd for DataStream {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.socket.as_fd()
+    }
+}
+
+impl AsRawFd for DataStream {
+    fn as_raw_fd(&self) -> RawFd {
+        self.socket.as_raw_fd()
     }
 }

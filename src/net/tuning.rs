@@ -53,6 +53,14 @@ impl Statistics {
     }
 }
 
+/// The same as [`Statistics::has_unsent`], at a lower cost.
+pub(super) fn has_unsent(socket: &Socket) -> bool {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: the kernel writes one integer, or nothing.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCOUTQNSD as _, &raw mut bytes) };
+    bytes > 0
+}
+
 /// Prepares a new connection that crosses a network.
 pub(super) fn suit_path(socket: &Socket) {
     let floor = RETRANSMIT_FLOOR.as_micros() as libc::c_int;

@@ -15,6 +15,8 @@ pub struct Counters {
     pub received: u64,
     /// How long calls have waited for it, beyond their first few microseconds.
     pub waited: Duration,
+    /// How often the link to it was reset or fell silent, and has healed.
+    pub healed: u64,
 }
 
 /// One total, with a part for the collectives and a part for the messages.
@@ -46,8 +48,8 @@ pub(crate) struct Meters {
 }
 
 impl Meters {
-    pub(crate) fn read(&self) -> Counters {
+    pub(crate) fn read(&self, healed: u64) -> Counters {
         let waited = Duration::from_nanos(self.waited_nanos.total());
-        Counters { sent: self.sent.total(), received: self.received.total(), waited }
+        Counters { sent: self.sent.total(), received: self.received.total(), waited, healed }
     }
 }

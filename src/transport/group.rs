@@ -3,7 +3,7 @@
 use super::{Links, shm::VOTE_ENTRIES};
 use crate::{
     error::{Error, Result},
-    observe::Meters,
+    observe::{Counters, Meters},
     sync::lock,
     topology::{ContextId, ProcessId, Rank},
 };
@@ -16,6 +16,8 @@ pub(crate) struct Group {
     pub members: Arc<[ProcessId]>,
     /// By rank.
     pub meters: Box<[Meters]>,
+    /// By rank, how often its link had healed before this context was made.
+    earlier_heals: Box<[u64]>,
     /// The members that share memory with this process, without it, in the order of their ranks.
     pub(super) neighbours: Box<[Neighbour]>,
     /// How many members of the node come before this process.
@@ -46,8 +48,15 @@ impl Group {
         };
         let neighbours = here.filter_map(neighbour).collect();
         let meters = members.iter().map(|_| Meters::default()).collect();
+        let earlier_heals = members.iter().map(|&member| links.heals(member)).collect();
         links.open(id);
-        Ok(Self { links, id, members, meters, neighbours, local_rank, vote_entry })
+        Ok(Self { links, id, members, meters, earlier_heals, neighbours, local_rank, vote_entry })
+    }
+
+    /// By rank.
+    pub(crate) fn counters(&self) -> Vec<Counters> {
+        let healed = |rank: usize| self.links.heals(self.members[rank]) - self.earlier_heals[rank];
+        self.meters.iter().enumerate().map(|(rank, meters)| meters.read(healed(rank))).collect()
     }
 
     pub(crate) fn rank_of(&self, process: ProcessId) -> Option<Rank> {

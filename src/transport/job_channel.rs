@@ -2,6 +2,7 @@
 
 use super::{
     Channel, ChannelId, Dial, Group, Header, Multiplexer, Pace, Votes,
+    frame::BULK_BYTES,
     group::Neighbour,
     link::Link,
     shm::{NodeLinks, Vote},
@@ -41,6 +42,8 @@ pub(crate) struct JobChannel<'a> {
     pub stalls: RefCell<SmallVec<[Stall; 8]>>,
     /// The ranks to which it has frames in a link's backlog.
     unflushed: RefCell<SmallVec<[Rank; 8]>>,
+    /// Once it has sent a large frame over TCP, the first rank whose link may still hold such a frame.
+    undispatched: Cell<Option<usize>>,
     /// How many of its first sends and multicasts a [`DirectRound`](super::DirectRound) has done.
     pub sends_done: Cell<usize>,
     /// Whether its frames are the program's data, which the counters show.
@@ -78,6 +81,7 @@ impl<'a> JobChannel<'a> {
             moved: Cell::new(false),
             stalls: RefCell::default(),
             unflushed: RefCell::default(),
+            undispatched: Cell::new(None),
             sends_done: Cell::new(0),
             is_metered: Cell::new(true),
             is_pipelined: Cell::new(false),
@@ -91,6 +95,20 @@ impl<'a> JobChannel<'a> {
     #[inline]
     pub(crate) fn flush(&self) -> Attempt {
         if self.unflushed.borrow().is_empty() { Poll::Ready(Ok(())) } else { self.flush_backlogs() }
+    }
+
+    /// Whether its large frames have also left this machine. The call must not end before they have.
+    #[inline]
+    pub(crate) fn has_dispatched(&self) -> bool {
+        let Some(first) = self.undispatched.get() else { return true };
+        let Group { links, members, .. } = self.group;
+        let holds_frames = |&rank: &usize| {
+            links.with_tcp(members[rank], |link| link.has_dispatched(self.id())) == Some(false)
+        };
+        self.undispatched.set((first..members.len()).find(holds_frames));
+        self.undispatched
+            .get()
+            .is_none_or(|rank| self.stall::<()>(Stall::On(Rank(rank))).is_ready())
     }
 
     fn flush_backlogs(&self) -> Attempt {
@@ -215,6 +233,9 @@ impl<'a> JobChannel<'a> {
         self.attempt(to, |link| {
             let is_held = self.is_pipelined.get() && frame.len() <= COALESCED_BYTES;
             let is_taken = link.send(&self.header(frame), frame, is_held, self.pace)?;
+            if frame.len() >= BULK_BYTES {
+                self.undispatched.set(Some(0));
+            }
             let mut unflushed = self.unflushed.borrow_mut();
             if is_taken && !unflushed.contains(&to) && (is_held || !link.flush()?) {
                 if unflushed.len() == unflushed.inline_size() && !unflushed.spilled() {

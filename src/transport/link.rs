@@ -1,6 +1,6 @@
 //! What a transport provides: frames to and from one process, in order, without ever waiting.
 
-use super::Header;
+use super::{ChannelId, Header};
 use crate::net::LinkError;
 
 pub(crate) trait Link: Send {
@@ -19,6 +19,19 @@ pub(crate) trait Link: Send {
     /// Returns true once the frames taken so far will arrive with no further call here.
     fn flush(&mut self) -> Result<bool, LinkError> {
         Ok(true)
+    }
+
+    /// Whether the channel's large frames have left this machine, or another's are waiting behind them.
+    /// A process that ends without a word would otherwise lose them, since the peer's acknowledgement
+    /// then resets the connection.
+    fn has_dispatched(&mut self, _: ChannelId) -> bool {
+        true
+    }
+
+    /// Whether a frame was refused, and room for it must come as news from the peer. That news may be
+    /// behind the peer's own frames.
+    fn awaits_acknowledgement(&mut self) -> bool {
+        false
     }
 
     /// The header of the next frame, once that has come. Its length is at most `max_payload`.

@@ -6,10 +6,10 @@ use super::{
     multiplexer::OpenContexts,
     shm::{Fifo, NodeLinks, NodeMemory, Shape},
     sleep::Sleepers,
-    tcp::{Crew, Path, TcpLink},
+    tcp::{Crew, Pool, TcpLink},
 };
 use crate::{
-    net::{DataStream, Descriptor, LinkError},
+    net::LinkError,
     sync::lock,
     topology::{ContextId, Layout, ProcessId, Rank, fifo_bytes},
 };
@@ -20,11 +20,7 @@ use std::{
         Arc, Mutex, MutexGuard, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering, fence},
     },
-    time::{Duration, Instant},
 };
-
-/// How long a process that is leaving waits for its last bytes to be sent.
-const LINGER: Duration = Duration::from_secs(2);
 
 /// Whether a missing TCP link is asked for.
 #[derive(Clone, Copy, PartialEq)]
@@ -36,12 +32,14 @@ pub(crate) enum Dial {
 }
 
 #[derive(Default)]
-struct Peer {
+pub(super) struct Peer {
     /// Its place in the node's memory, if it shares that with this process.
     place: Option<usize>,
-    tcp: OnceLock<Result<Box<Mutex<Multiplexer<TcpLink>>>, LinkError>>,
+    pub tcp: OnceLock<Result<Box<Mutex<Multiplexer<TcpLink>>>, LinkError>>,
     /// Whether either end has begun to make the TCP link.
-    is_dialled: AtomicBool,
+    pub is_dialled: AtomicBool,
+    /// How often that link has healed.
+    pub heals: AtomicU64,
     /// The frames that messages have sent to it.
     message_frames: AtomicU64,
 }
@@ -52,8 +50,8 @@ pub(crate) struct Links {
     pub is_oversubscribed: bool,
     /// Whether the scheduler seems to have put two ranks on one core for now, with the same effect.
     pub(super) shares_core: AtomicBool,
-    peers: Box<[Peer]>,
-    has_remote_link: AtomicBool,
+    pub(super) peers: Box<[Peer]>,
+    pub(super) has_remote_link: AtomicBool,
     /// Room for a call's list of peers, so that a long one needs no allocation.
     pub(super) spare_list: Mutex<Vec<Rank>>,
     /// The processes that share memory with this one, itself included, by place.
@@ -61,14 +59,16 @@ pub(crate) struct Links {
     shape: Shape,
     memory: OnceLock<NodeMemory>,
     loopback: Mutex<Multiplexer<Loopback>>,
-    open: OpenContexts,
+    pub(super) open: OpenContexts,
     /// The entries of this process's table of votes that contexts have used, and whether they still do.
     pub(super) vote_entries: Mutex<Vec<bool>>,
     pub(super) sleepers: Sleepers,
     /// It changes whenever a thread has moved something.
     pub(super) activity: AtomicU64,
     dial: Box<dyn Fn(ProcessId) + Send + Sync>,
-    crew: Arc<Crew>,
+    pub(super) crew: Arc<Crew>,
+    /// It is made with the first TCP link.
+    pub(super) pool: OnceLock<Arc<Pool>>,
 }
 
 pub(crate) type SharedLink = Multiplexer<Fifo>;
@@ -90,7 +90,7 @@ impl SharedLinks<'_> {
 
 impl Links {
     /// In `layout`, ranks stand for processes, and a node is those that share memory. `dial` must
-    /// lead to a call of [`connected`](Self::connected).
+    /// lead to a call of [`connect`](Self::connect) or of [`end`](Self::end).
     pub(crate) fn new(
         me: ProcessId,
         layout: &Layout,
@@ -121,6 +121,7 @@ impl Links {
             neighbours,
             dial: Box::new(dial),
             crew: Arc::new(Crew::new(cores_per_rank as usize)),
+            pool: OnceLock::new(),
         })
     }
 
@@ -156,96 +157,9 @@ impl Links {
         Ok(())
     }
 
-    /// Whether to take a link that `peer` offers. If both ends have called, the later one's stands.
-    pub(crate) fn accepts(&self, peer: ProcessId) -> bool {
-        let was_dialled = self.peers[peer.0].is_dialled.swap(true, Ordering::Relaxed);
-        peer > self.me || !was_dialled
-    }
-
-    pub(crate) fn connected(&self, peer: ProcessId, socket: Result<(Descriptor, Path), LinkError>) {
-        let link = |(socket, path)| {
-            let link = TcpLink::new(self.adopt(socket)?, path, self.crew.clone());
-            Ok(Box::new(Mutex::new(Multiplexer::new(link, self.open.clone()))))
-        };
-        self.peers[peer.0].tcp.get_or_init(|| socket.and_then(link));
-        self.wake();
-    }
-
-    /// Answers a link's wish for a further flow to send on, with `None` if there is none to be had.
-    pub(crate) fn add_outgoing_flow(
-        &self,
-        peer: ProcessId,
-        card: usize,
-        socket: Option<Descriptor>,
-    ) {
-        if let Some(link) = self.existing(peer) {
-            let stream = socket.and_then(|socket| self.adopt(socket).ok());
-            lock(link).link.writer.add(card, stream);
-            self.wake();
-        }
-    }
-
-    /// Takes a further flow on which `peer` will send. Only then may the peer hear so, on what this
-    /// returns. It is `None` if the link is not there yet, or cannot take the flow.
-    pub(crate) fn add_incoming_flow(
-        &self,
-        peer: ProcessId,
-        socket: Descriptor,
-    ) -> Option<Arc<DataStream>> {
-        let link = self.existing(peer)?;
-        let stream = self.adopt(socket).ok()?;
-        lock(link).link.reader.add(stream.clone());
-        Some(stream)
-    }
-
-    fn adopt(&self, socket: Descriptor) -> Result<Arc<DataStream>, LinkError> {
-        let stream = DataStream(socket);
-        let failed = |cause| LinkError::Local(format!("it cannot watch a socket: {cause}").into());
-        self.sleepers.watch(&stream).map_err(failed)?;
-        if stream.is_remote() {
-            stream.suit_path();
-            self.has_remote_link.store(true, Ordering::Relaxed);
-        }
-        Ok(Arc::new(stream))
-    }
-
-    fn existing(&self, peer: ProcessId) -> Option<&Mutex<Multiplexer<TcpLink>>> {
-        self.peers[peer.0].tcp.get()?.as_deref().ok()
-    }
-
-    /// The bytes that TCP has delivered to `peer` since the rate was last taken.
-    pub(crate) fn recent_bytes(&self, peer: ProcessId) -> u64 {
-        self.existing(peer).map_or(0, |link| lock(link).link.writer.recent_bytes())
-    }
-
-    /// The bytes a second at which it carried those, if they are enough.
-    pub(crate) fn take_rate(&self, peer: ProcessId, least_bytes: u64) -> Option<f64> {
-        lock(self.existing(peer)?).link.writer.take_rate(least_bytes)
-    }
-
-    /// How many TCP connections carry data to `peer`.
-    pub(crate) fn flow_count(&self, peer: ProcessId) -> usize {
-        self.existing(peer).map_or(0, |link| lock(link).link.writer.flow_count())
-    }
-
-    /// Whether any link crosses a network.
-    pub(super) fn has_remote_link(&self) -> bool {
-        self.has_remote_link.load(Ordering::Relaxed)
-    }
-
-    /// As [`DataStream::nudge`], for every link.
-    pub(super) fn nudge(&self) -> bool {
-        let links = (0..self.peers.len()).filter_map(|peer| self.existing(ProcessId(peer)));
-        links.filter(|link| lock(link).link.writer.nudge()).count() > 0
-    }
-
     /// Whether a socket will tell if `peer` exits, and only after all that it has sent.
     pub(crate) fn will_report_exit(&self, peer: ProcessId) -> bool {
         self.peers[peer.0].is_dialled.load(Ordering::Relaxed)
-    }
-
-    pub(crate) fn is_connected(&self, peer: ProcessId) -> bool {
-        matches!(self.peers[peer.0].tcp.get(), Some(Ok(_)))
     }
 
     /// Lends `work` the link to `peer`. Returns `None` if that is not there yet.
@@ -301,7 +215,7 @@ impl Links {
     /// The peers with which a link exists, and this process itself.
     pub(crate) fn linked_peers(&self) -> impl Iterator<Item = ProcessId> {
         let peers = (0..self.peers.len()).map(ProcessId);
-        peers.filter(|&peer| self.place(peer).is_some() || self.is_connected(peer))
+        peers.filter(|&peer| self.place(peer).is_some() || self.existing(peer).is_some())
     }
 
     #[inline]
@@ -348,12 +262,18 @@ impl Links {
         }
     }
 
-    /// Comes before the sockets close, so that this process's last frames still arrive.
-    pub(crate) fn linger(&self) {
-        let start = Instant::now();
-        let links = (0..self.peers.len()).filter_map(|peer| self.existing(ProcessId(peer)));
-        for stream in links.flat_map(|link| lock(link).link.writer.streams()) {
-            stream.linger(LINGER.saturating_sub(start.elapsed()));
-        }
+    /// Lends `work` the TCP link to `peer`, if there is one.
+    #[inline]
+    pub(super) fn with_tcp<T>(
+        &self,
+        peer: ProcessId,
+        work: impl FnOnce(&mut Multiplexer<TcpLink>) -> T,
+    ) -> Option<T> {
+        Some(work(&mut lock(self.existing(peer)?)))
+    }
+
+    #[inline]
+    fn existing(&self, peer: ProcessId) -> Option<&Mutex<Multiplexer<TcpLink>>> {
+        self.peers[peer.0].tcp.get()?.as_deref().ok()
     }
 }

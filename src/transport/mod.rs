@@ -22,6 +22,7 @@ mod shm;
 pub(crate) mod simulated;
 mod sleep;
 mod tcp;
+mod upkeep;
 mod waiter;
 
 pub(crate) use channel::{Channel, Votes};
@@ -37,5 +38,5 @@ pub(crate) use round::DirectRound;
 pub(crate) use shm::can_share_memory;
 #[cfg(any(test, fuzzing))]
 pub(crate) use tcp::Segment;
-pub(crate) use tcp::{FlowNews, Path};
+pub(crate) use tcp::{FlowNews, Health, Path, SILENT_BEATS};
 pub(crate) use waiter::{LONGEST_SLEEP, Waiter};

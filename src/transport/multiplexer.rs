@@ -23,6 +23,8 @@ const CREDIT_BYTES: usize = 1 << 20;
 const SMALL_BYTES: usize = 4 << 10;
 /// A larger frame's own reader has this long to take it.
 const GRACE: Duration = Duration::from_micros(30);
+/// Room can also come from other links and other threads, and then wakes nobody.
+const ROOM_PERIOD: Duration = Duration::from_millis(1);
 
 /// The contexts that this process is in. Frames for any other are dropped, unless they begin it.
 pub(super) type OpenContexts = Arc<Mutex<FxHashSet<ContextId>>>;
@@ -97,7 +99,13 @@ impl<L: Link + ?Sized> Multiplexer<L> {
         more: bool,
         pace: &Pace,
     ) -> Result<bool, LinkError> {
-        if !self.may_send(header.channel(), pace)? || !self.link.send(header, payload, more)? {
+        if !self.may_send(header.channel(), pace)? {
+            return Ok(false);
+        }
+        if !self.link.send(header, payload, more)? {
+            if self.link.awaits_acknowledgement() {
+                self.read_acknowledgements(pace)?;
+            }
             return Ok(false);
         }
         self.note_sent(payload.len(), pace);
@@ -107,6 +115,19 @@ impl<L: Link + ?Sized> Multiplexer<L> {
     #[inline]
     pub(crate) fn flush(&mut self) -> Result<bool, LinkError> {
         self.link.flush()
+    }
+
+    /// As [`Link::has_dispatched`].
+    #[inline]
+    pub(crate) fn has_dispatched(&mut self, channel: ChannelId) -> bool {
+        self.link.has_dispatched(channel)
+    }
+
+    /// Stashes all that has come, for a link whose connection is ending. Any error is met again later.
+    pub(super) fn drain(&mut self) {
+        let pace = Pace::default();
+        self.blocked_since = Instant::now().checked_sub(GRACE);
+        while let Ok(Next::Passed) = self.advance(None, &pace) {}
     }
 
     #[inline(always)]
@@ -289,6 +310,22 @@ impl<L: Link + ?Sized> Multiplexer<L> {
         loop {
             let own = Some(channel).filter(|channel| !self.paused.contains(channel));
             if !matches!(self.advance(own, pace)?, Next::Passed) {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Reads on, past any channel's frames, until the link has room again.
+    #[cold]
+    fn read_acknowledgements(&mut self, pace: &Pace) -> Result<(), LinkError> {
+        loop {
+            let next = self.advance(None, pace)?;
+            if !self.link.awaits_acknowledgement() {
+                pace.note_activity();
+                return Ok(());
+            }
+            if !matches!(next, Next::Passed) {
+                pace.retry_within(ROOM_PERIOD);
                 return Ok(());
             }
         }

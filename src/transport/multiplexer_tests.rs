@@ -1,32 +1,27 @@
 //! Channels that share a socket with little room, in seeded orders.
 
 use super::{
-    ChannelId, Header, Multiplexer, Pace, Path,
-    tcp::{Crew, TcpLink},
+    ChannelId, Header, Multiplexer, Pace,
+    tcp::{
+        Crew, POOL_BYTES, Pool, TcpLink,
+        tests::{path, streams},
+    },
 };
 use crate::{
-    net::{DataStream, Descriptor},
     op::Signature,
     topology::{CHUNK_BYTES, ContextId},
 };
 use bytemuck::Zeroable;
 use fastrand::Rng;
-use std::{
-    os::unix::net::UnixStream,
-    sync::{Arc, Mutex},
-};
+use std::sync::{Arc, Mutex};
 
 const CONTEXT: ContextId = ContextId(7);
 
-fn pair() -> [Multiplexer<TcpLink>; 2] {
-    <[_; 2]>::from(UnixStream::pair().unwrap()).map(|socket| {
-        socket.set_nonblocking(true).unwrap();
-        let socket = Descriptor::new(|| Ok(socket.into())).unwrap();
-        socket.set_send_buffer_size(10_000).unwrap();
+fn pair(pool_bytes: usize) -> [Multiplexer<TcpLink>; 2] {
+    streams(10_000, false).map(|stream| {
         let open = Arc::new(Mutex::new([CONTEXT].into_iter().collect()));
-        let path = Path { cards: 1, tell: Box::new(drop) };
-        let link = TcpLink::new(Arc::new(DataStream(socket)), path, Arc::new(Crew::new(1)));
-        Multiplexer::new(link, open)
+        let pool = Arc::new(Pool::new(pool_bytes));
+        Multiplexer::new(TcpLink::new(stream, path(1).0, Arc::new(Crew::new(1)), pool), open)
     })
 }
 
@@ -88,7 +83,7 @@ impl Flow {
 fn each_channel_keeps_its_order_however_senders_and_readers_take_turns() {
     for seed in 0..10 {
         let rng = &mut Rng::with_seed(seed);
-        let [mut sender, mut receiver] = pair();
+        let [mut sender, mut receiver] = pair(POOL_BYTES);
         let mut flows = [1, 2, 3].map(Flow::new);
         while flows.iter().any(|flow| flow.received < 60) {
             let flow = &mut flows[rng.usize(..3)];
@@ -103,7 +98,7 @@ fn each_channel_keeps_its_order_however_senders_and_readers_take_turns() {
 
 #[test]
 fn a_channel_that_nobody_reads_blocks_no_other_and_takes_bounded_memory() {
-    let [mut sender, mut receiver] = pair();
+    let [mut sender, mut receiver] = pair(POOL_BYTES);
     let [mut neglected, mut wanted] = [1, 2].map(Flow::new);
     while wanted.received < 500 {
         neglected.send(&mut sender, false);
@@ -117,4 +112,22 @@ fn a_channel_that_nobody_reads_blocks_no_other_and_takes_bounded_memory() {
         neglected.send(&mut sender, false);
         neglected.receive(&mut receiver);
     }
+}
+
+#[test]
+fn a_sender_without_room_finds_its_acknowledgements_behind_frames_that_it_has_not_read() {
+    let [mut first, mut second] = pair(0);
+    let [mut forth, mut back] = [1, 1].map(Flow::new);
+    for _ in 0..1_000_000 {
+        if back.sent < 3 {
+            back.send(&mut second, false);
+        }
+        forth.send(&mut first, false);
+        forth.receive(&mut second);
+        drop([first.flush(), second.flush()]);
+        if forth.received == 60 {
+            return;
+        }
+    }
+    panic!("only {} frames have come", forth.received);
 }

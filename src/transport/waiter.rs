@@ -170,6 +170,7 @@ impl<'a> Waiter<'a> {
         let waited = now - *self.idle_since.get_or_insert(now);
         let limit = self.pace.limit.take().map_or(LONGEST_SLEEP, |limit| limit.min(LONGEST_SLEEP));
         let is_unheralded = self.pace.is_unheralded.take();
+        self.links.reclaim_journals();
         self.measure_bulk(now);
         if self.is_link_bound {
             self.pace.phase.set(Phase::Sleeping);

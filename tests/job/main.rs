@@ -2,10 +2,13 @@
 
 mod buckets;
 mod command;
+mod encryption;
 mod faults;
+mod firewalls;
 mod gpu;
 mod groups;
 mod harness;
+mod healing;
 mod hosts;
 mod launchers;
 mod messages;
@@ -16,6 +19,7 @@ mod parameter_server;
 mod pipeline;
 mod recovery;
 mod reference;
+mod relay;
 mod reshard;
 mod resources;
 mod results;

@@ -6,7 +6,7 @@ use super::{
     facts::Facts,
 };
 use crate::{
-    control::message::{AbortRecord, Cause, Directive, Fact, Loss, Report, Status},
+    control::message::{AbortRecord, Cause, Directive, Fact, Loss, Pulse, Report, Status},
     op::Signature,
     topology::{ContextId, ProcessId},
 };
@@ -85,6 +85,10 @@ struct Follower {
     /// Whether it has repeated all that it knew, so that its departure could not be missed.
     has_reported: bool,
     silence: u32,
+    /// The time in its latest beat.
+    echo: Option<u64>,
+    /// When the leader sent the latest beat that it is known to have heard.
+    heard_at: u64,
 }
 
 pub(super) struct Leader {
@@ -92,6 +96,8 @@ pub(super) struct Leader {
     /// Ticks in office. Followers may come before this process has noticed that it is the leader.
     office: Option<u32>,
     ticks: u32,
+    /// In ticks, with those that were missed.
+    pub now: u64,
     followers: Vec<Follower>,
     /// Every follower before this one has reported or is gone.
     accounted: usize,
@@ -115,6 +121,7 @@ impl Leader {
             periods,
             office: None,
             ticks: 0,
+            now: 0,
             followers: vec![Follower::default(); world_size],
             accounted: 0,
             are_all_well: false,
@@ -157,12 +164,16 @@ impl Leader {
         said.extend(
             facts
                 .map(Directive::Fact)
-                .chain([Directive::Beat])
+                .chain([Directive::Beat(Pulse { sent_at: self.now, echo: None }, None)])
                 .map(|directive| Output::Directive(process, directive)),
         );
         match loss {
             Some(_) => said.push_back(Output::Dismiss(process)),
-            None => self.followers[process.0] = Follower { attached: true, ..Follower::default() },
+            None => {
+                let earlier = self.followers[process.0];
+                self.followers[process.0] =
+                    Follower { attached: true, has_reported: false, silence: 0, ..earlier };
+            }
         }
     }
 
@@ -173,8 +184,21 @@ impl Leader {
         }
     }
 
-    pub fn follower_closed(&mut self, process: ProcessId, said: &mut Said) {
-        let loss = if self.followers[process.0].has_reported { Loss::Died } else { Loss::Closed };
+    /// It will be told everything again if it comes back.
+    pub fn detach(&mut self, process: ProcessId, said: &mut Said) {
+        self.followers[process.0].attached = false;
+        if !self.facts.is_gone(process) {
+            said.push_back(Output::Probe(process));
+        }
+    }
+
+    /// What it would mean if this follower had ended. `assured_at` is this process's member's.
+    pub fn loss_of(&self, process: ProcessId, assured_at: u64) -> Loss {
+        let follower = &self.followers[process.0];
+        self.periods.loss(self.now - follower.heard_at.max(assured_at), follower.has_reported)
+    }
+
+    pub fn lose(&mut self, process: ProcessId, loss: Loss, said: &mut Said) {
         self.settle(Fact::Gone(process, loss), said);
         self.decide_cases(said);
     }
@@ -185,7 +209,17 @@ impl Leader {
         }
         self.followers[from.0].silence = 0;
         match report {
-            Report::Beat => self.followers[from.0].has_reported = true,
+            Report::Beat(Pulse { sent_at, echo }) => {
+                let follower = &mut self.followers[from.0];
+                follower.has_reported = true;
+                follower.echo = Some(sent_at);
+                follower.heard_at = follower.heard_at.max(echo.unwrap_or(0).min(self.now));
+            }
+            Report::CallBack(to, call) => {
+                if self.followers.get(to.0).is_some_and(|follower| follower.attached) {
+                    said.push_back(Output::Directive(to, Directive::CallBack(from, call)));
+                }
+            }
             Report::Inquire(stall) => self.open_inquiry(from, stall),
             Report::Fact(fact) => self.settle(fact, said),
             Report::Propose(record) => self.open_case(record),
@@ -196,10 +230,11 @@ impl Leader {
 
     pub fn tick(&mut self, said: &mut Said) {
         self.ticks = self.ticks.wrapping_add(1);
+        self.now += 1;
         self.directives = 0;
         self.announce_batch(said);
         if self.ticks.is_multiple_of(self.periods.beat) {
-            self.broadcast(&Directive::Beat, said);
+            self.beat(said);
         }
         self.sightings.retain(|_, (.., age)| {
             *age += 1;
@@ -226,7 +261,7 @@ impl Leader {
         }
         if let Some(ticks) = &mut self.office {
             *ticks = ticks.wrapping_add(1);
-            if *ticks % 10 == 1 {
+            if ticks.wrapping_sub(1).is_multiple_of(self.periods.beat) {
                 self.probe(said);
             }
             self.count_silence(said);
@@ -234,12 +269,30 @@ impl Leader {
         self.decide_cases(said);
     }
 
+    /// Out of office it vouches for nothing, since the real leader may have given its followers up.
+    fn beat(&self, said: &mut Said) {
+        let lag = self.live().map(|(_, follower)| self.now - follower.heard_at).max();
+        for to in self.attached() {
+            let echo = self.followers[to.0].echo.filter(|_| self.office.is_some());
+            said.push_back(Output::Directive(
+                to,
+                Directive::Beat(Pulse { sent_at: self.now, echo }, lag),
+            ));
+        }
+    }
+
     /// Processes that have exited will never come to this leader, and would otherwise only fall silent.
     fn probe(&self, said: &mut Said) {
-        let absent = |&process: &ProcessId| {
-            !self.followers[process.0].attached && !self.facts.is_gone(process)
-        };
-        said.extend((0..self.followers.len()).map(ProcessId).filter(absent).map(Output::Probe));
+        for (process, follower) in self.live().filter(|&(process, _)| process != self.me) {
+            if !follower.attached || follower.silence > self.periods.doubt {
+                said.push_back(Output::Probe(process));
+            }
+        }
+    }
+
+    fn live(&self) -> impl Iterator<Item = (ProcessId, &Follower)> {
+        let followers = (0..).map(ProcessId).zip(&self.followers);
+        followers.filter(|&(process, _)| !self.facts.is_gone(process))
     }
 
     fn count_silence(&mut self, said: &mut Said) {
@@ -324,7 +377,8 @@ impl Leader {
         }
         if let Fact::Gone(process, _) = fact {
             self.followers[process.0].attached = false;
-            said.push_back(Output::Dismiss(process));
+            // An earlier process is no follower, and may be the one that this process still follows.
+            said.extend((process > self.me).then_some(Output::Dismiss(process)));
         }
     }
 

@@ -6,7 +6,10 @@ use super::{
     facts::Facts,
 };
 use crate::{
-    control::message::{AbortRecord, Cause, Directive, Fact, Loss, Report},
+    control::{
+        message::{AbortRecord, Cause, Directive, Fact, Loss, Pulse, Report},
+        shrink::Fate,
+    },
     topology::{ContextId, ProcessId},
 };
 use std::{
@@ -26,7 +29,17 @@ pub(super) struct Member {
     leader: ProcessId,
     periods: Periods,
     ticks: u32,
+    /// In ticks, with those that were missed.
+    pub now: u64,
     silence: u32,
+    /// The time in the leader's latest beat.
+    echo: Option<u64>,
+    /// When this process sent the latest beat that the leader is known to have heard.
+    heard_at: u64,
+    /// A time at which no process can yet have been about to go on without this one.
+    assured_at: u64,
+    /// Processes that were given up while they held a lease, and when that ends.
+    leases: VecDeque<(ProcessId, u64)>,
     /// Whether the leader has told all that it knew, so that its departure could not be missed.
     is_briefed: bool,
     facts: Facts,
@@ -47,7 +60,12 @@ impl Member {
             leader: ProcessId(0),
             periods,
             ticks: 0,
+            now: 0,
             silence: 0,
+            echo: None,
+            heard_at: 0,
+            assured_at: 0,
+            leases: VecDeque::new(),
             is_briefed: false,
             facts,
             contexts,
@@ -62,6 +80,10 @@ impl Member {
 
     pub fn facts(&self) -> &Facts {
         &self.facts
+    }
+
+    pub fn assured_at(&self) -> u64 {
+        self.assured_at
     }
 
     pub fn ticks_to_spare(&self) -> u32 {
@@ -136,21 +158,55 @@ impl Member {
             }
             Directive::Ask(_) => {}
             Directive::Roll(roll) => said.push_back(Output::Roll(roll)),
-            Directive::Beat => self.is_briefed = true,
+            Directive::CallBack(from, call) => said.push_back(Output::CallBack(from, call)),
+            Directive::Beat(pulse, lag) => {
+                self.is_briefed = true;
+                self.echo = Some(pulse.sent_at);
+                if let Some(echo) = pulse.echo.filter(|&echo| echo <= self.now) {
+                    self.heard_at = echo;
+                    self.assured_at = self.assured_at.max(echo.saturating_sub(lag.unwrap_or(echo)));
+                }
+            }
         }
     }
 
-    pub fn leader_closed(&mut self, leader: ProcessId, calls: &impl Calls, said: &mut Said) {
+    /// What it would mean if the leader had ended.
+    pub fn loss_of_leader(&self) -> Loss {
+        self.periods.loss(self.now - self.heard_at.max(self.assured_at), self.is_briefed)
+    }
+
+    pub fn lose_leader(
+        &mut self,
+        leader: ProcessId,
+        loss: Loss,
+        calls: &impl Calls,
+        said: &mut Said,
+    ) {
         if leader == self.leader {
-            let loss = if self.is_briefed { Loss::Died } else { Loss::Closed };
             self.learn(Fact::Gone(leader, loss), calls, said);
         }
     }
 
+    /// Tells the leader all that it may have missed.
+    pub fn repeat_all(&self, said: &mut Said) {
+        let facts = self.facts.all().chain(self.leaving.values().cloned()).map(Report::Fact);
+        let proposals = self.proposals.iter().map(|(record, _)| Report::Propose(record.clone()));
+        said.extend(facts.chain(proposals).chain([self.beat()]).map(Output::Report));
+    }
+
+    fn beat(&self) -> Report {
+        Report::Beat(Pulse { sent_at: self.now, echo: self.echo })
+    }
+
     pub fn tick(&mut self, calls: &impl Calls, said: &mut Said) {
         self.ticks = self.ticks.wrapping_add(1);
+        self.now += 1;
+        while let Some(&(process, _)) = self.leases.front().filter(|(_, end)| *end < self.now) {
+            self.leases.pop_front();
+            said.push_back(Output::Gone(process, Fate::Lost));
+        }
         if self.ticks.is_multiple_of(self.periods.beat) {
-            said.push_back(Output::Report(Report::Beat));
+            said.push_back(Output::Report(self.beat()));
             for &context in self.contexts.keys().filter(|&&context| calls.has_slept(context)) {
                 said.push_back(Output::Report(Report::Status(context, calls.status(context))));
             }
@@ -167,6 +223,9 @@ impl Member {
             self.learn(Fact::Failed(record), calls, said);
         }
         self.silence = self.silence.saturating_add(1);
+        if self.leader != self.me && self.silence > self.periods.doubt {
+            said.push_back(Output::Reconnect);
+        }
         let follows_silence =
             !self.is_briefed && self.facts.losses().any(|(_, loss)| loss == Loss::Silent);
         let patience =
@@ -188,7 +247,11 @@ impl Member {
                 if process == self.leader || process == self.me {
                     self.follow_next(said);
                 }
-                said.push_back(Output::Gone(process));
+                let fate = Fate::after(loss);
+                if fate == Fate::Leased {
+                    self.leases.push_back((process, self.now + u64::from(self.periods.lease)));
+                }
+                said.push_back(Output::Gone(process, fate));
                 let shared = self.contexts.iter().filter(|(_, members)| members.contains(&process));
                 for context in shared.map(|(&context, _)| context).collect::<Vec<_>>() {
                     self.on_peer_lost(context, process, loss, calls, said);
@@ -225,7 +288,7 @@ impl Member {
                     frames: 0,
                 });
             }
-            Loss::Died if process != self.me => {
+            Loss::Died | Loss::Vanished if process != self.me => {
                 self.propose(AbortRecord { context, from_call: entered, cause }, said)
             }
             _ => self.propose(AbortRecord { context, from_call: 0, cause }, said),
@@ -235,18 +298,11 @@ impl Member {
     fn follow_next(&mut self, said: &mut Said) {
         let live = (0..self.me.0).map(ProcessId).find(|&process| !self.facts.is_gone(process));
         self.leader = live.filter(|_| !self.facts.is_gone(self.me)).unwrap_or(self.me);
-        (self.silence, self.is_briefed) = (0, false);
+        self.silence = 0;
+        self.is_briefed = false;
+        self.echo = None;
+        self.heard_at = 0;
         said.push_back(Output::Follow(self.leader));
-        let proposals = self.proposals.iter().map(|(record, _)| Report::Propose(record.clone()));
-        said.extend(
-            self.facts
-                .all()
-                .chain(self.leaving.values().cloned())
-                .map(Report::Fact)
-                .chain(proposals)
-                .map(Output::Report),
-        );
-        said.push_back(Output::Report(Report::Beat));
     }
 }
 

@@ -5,6 +5,10 @@
 //! order. Facts only accumulate, so a new leader starts from whatever its followers repeat to it.
 //!
 //! Time is counted in ticks. A process that was suspended misses them, and so accuses nobody.
+//!
+//! A process that has ended counts against no quorum, unless it may first have gone on without the
+//! others. Heartbeats rule that out by their echoes: see [`Periods::lease`]. The leader vouches in the
+//! same way for the followers, which do not hear each other.
 #![forbid(unsafe_code)]
 
 mod batch;
@@ -21,13 +25,10 @@ mod tests;
 
 use super::message::{Fact, Loss, Report};
 use crate::topology::ProcessId;
-use events::Periods;
-pub(super) use events::{Calls, Input, Output};
+pub(super) use events::{Calls, Input, Output, Periods, TICK};
 use leader::Leader;
 use member::Member;
 use std::{collections::VecDeque, time::Duration};
-
-pub(super) const TICK: Duration = Duration::from_millis(100);
 
 pub(super) struct Protocol {
     me: ProcessId,
@@ -45,40 +46,50 @@ impl Protocol {
         peer_timeout: Duration,
         calls: &impl Calls,
     ) -> Self {
-        let ticks = peer_timeout.div_duration_f64(TICK).ceil() as u32;
-        let beat = (ticks / 4).clamp(1, 5);
-        // Silence is counted from the last beat, which may be a period before the silence began.
-        let periods = Periods { beat, patience: ticks.max(2).saturating_add(beat) };
+        let periods = Periods::of(peer_timeout);
         let member = Member::new(me, world_size, periods);
         let leader = Leader::new(me, world_size, periods);
-        let said = VecDeque::from([Output::Follow(ProcessId(0)), Output::Report(Report::Beat)]);
+        let said = VecDeque::from([Output::Follow(ProcessId(0))]);
         let mut protocol = Self { me, member, leader, said, outputs: VecDeque::new() };
         protocol.route(calls);
         protocol
     }
 
     pub fn handle(&mut self, input: Input, calls: &impl Calls) {
-        let Self { me, member, leader, said, .. } = self;
+        let Self { member, leader, said, .. } = self;
         match input {
             Input::Tick => {
                 member.tick(calls, said);
                 leader.tick(said);
             }
+            Input::Suspended(ticks) => {
+                member.now += u64::from(ticks);
+                leader.now += u64::from(ticks);
+            }
             Input::Open(context, members) => member.open(context, members, calls, said),
             Input::Close(context, frames) => member.close(context, frames, calls, said),
             Input::Inquire(stall) => said.push_back(Output::Report(Report::Inquire(stall))),
-            Input::Accuse(process) => {
-                said.push_back(Output::Report(Report::Fact(Fact::Gone(
-                    process,
-                    Loss::CutOff(*me),
-                ))));
+            Input::Accuse(process, loss) => {
+                said.push_back(Output::Report(Report::Fact(Fact::Gone(process, loss))));
             }
+            Input::CallBack(to, call) => said.push_back(Output::Report(Report::CallBack(to, call))),
             Input::Propose(record) => member.propose(record, said),
             Input::Directive(from, directive) => member.obey(from, directive, calls, said),
-            Input::LeaderClosed(process) => member.leader_closed(process, calls, said),
+            Input::Following(process) if process == member.leader() => member.repeat_all(said),
+            Input::Following(_) => {}
+            Input::LeaderEnded(process) => {
+                member.lose_leader(process, member.loss_of_leader(), calls, said)
+            }
+            Input::LeaderVanished(process) => {
+                member.lose_leader(process, Loss::Vanished, calls, said)
+            }
             Input::Report(from, report) => leader.hear(from, report, said),
             Input::Followed(process) => leader.attach(process, member.facts(), said),
-            Input::FollowerClosed(process) => leader.follower_closed(process, said),
+            Input::Disconnected(process) => leader.detach(process, said),
+            Input::FollowerEnded(process) => {
+                leader.lose(process, leader.loss_of(process, member.assured_at()), said)
+            }
+            Input::FollowerVanished(process) => leader.lose(process, Loss::Vanished, said),
         }
         self.route(calls);
     }
@@ -105,8 +116,9 @@ impl Protocol {
                 Output::Follow(process) if process == *me => {
                     outputs.push_back(output);
                     leader.take_office(member.facts(), said);
+                    member.repeat_all(said);
                 }
-                Output::Gone(process) => {
+                Output::Gone(process, _) => {
                     outputs.push_back(output);
                     leader.turn_out(process, member.facts(), said);
                 }

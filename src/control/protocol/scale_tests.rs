@@ -2,7 +2,7 @@
 
 use super::{Input, Output, Protocol, TICK};
 use crate::{
-    control::message::{AbortRecord, Cause, Directive, Fact, Report, Status},
+    control::message::{AbortRecord, Cause, Directive, Fact, Pulse, Report, Status},
     op::{Collective, Signature},
     topology::{ContextId, ProcessId},
 };
@@ -32,7 +32,7 @@ impl Job {
         };
         job.last.handle(Input::Open(WORLD, (0..size).map(ProcessId).collect()), &Status::default());
         job.each_follower(|process| {
-            vec![Input::Followed(process), Input::Report(process, Report::Beat)]
+            vec![Input::Followed(process), Input::Report(process, Report::Beat(Pulse::default()))]
         });
         job
     }
@@ -62,7 +62,7 @@ impl Job {
     }
 
     fn wait_for_decision(&mut self) {
-        (0..5).for_each(|_| self.each_reports(|_| Report::Beat));
+        (0..5).for_each(|_| self.each_reports(|_| Report::Beat(Pulse::default())));
     }
 }
 
@@ -94,7 +94,7 @@ fn whole_life(size: usize) -> usize {
     job.each_follower(|process| {
         let frames = vec![(ProcessId(process.0 + 1), process.0 as u64)];
         let left = Fact::Left { context: WORLD, process, members: size, entered: 2, frames };
-        let inputs = [Input::Report(process, Report::Fact(left)), Input::FollowerClosed(process)];
+        let inputs = [Input::Report(process, Report::Fact(left)), Input::FollowerEnded(process)];
         inputs.into_iter().filter(|_| process != last).collect()
     });
 
@@ -106,7 +106,7 @@ fn whole_life(size: usize) -> usize {
                 assert_eq!(frames, if process.0 == size - 2 { process.0 as u64 } else { 0 });
                 departed.insert(process);
             }
-            Output::Gone(process) => assert!(departed.contains(&process)),
+            Output::Gone(process, _) => assert!(departed.contains(&process)),
             Output::Roll(record) | Output::Failed(record) => causes.push(record.cause),
             _ => {}
         }

@@ -1,9 +1,12 @@
-//! A job's protocols joined by ordered connections, which a seed drains in any order.
+//! A job's protocols joined by ordered connections, which a seed drains in any order. Its ranks can
+//! go through the real [`Shrink`], finish their work, and exit.
 
 use super::{Input, Output, Protocol, TICK};
 use crate::{
-    control::has_quorum,
-    control::message::{AbortRecord, Cause, Status},
+    control::{
+        message::{AbortRecord, Cause, Directive, Loss, Report, Status},
+        shrink::{Fate, Shrink, Step},
+    },
     op::Signature,
     topology::{ContextId, ProcessId},
 };
@@ -20,19 +23,50 @@ enum Health {
     Well,
     Frozen,
     Killed,
-    /// It heard of a failure, and exited.
+    /// It has exited by itself.
     Left,
+}
+
+/// What a rank's program is doing.
+#[derive(Debug, PartialEq)]
+pub(super) enum Program {
+    Working,
+    Shrinking,
+    Meeting(Vec<usize>),
+    GoneOn,
+    Refused,
 }
 
 struct Process {
     protocol: Protocol,
     health: Health,
+    missed_ticks: u32,
     status: Status,
     leader: ProcessId,
-    followers: BTreeSet<ProcessId>,
+    /// The number of its connection with each other process.
+    connections: BTreeMap<ProcessId, u64>,
+    /// Those that it is calling or probing.
+    calls: BTreeSet<ProcessId>,
     /// In the order of hearing.
     aborts: Vec<AbortRecord>,
-    gone: BTreeSet<ProcessId>,
+    fates: Vec<Fate>,
+    /// The members of its latest context.
+    job: Vec<usize>,
+    shrink: Shrink,
+    program: Program,
+}
+
+/// The numbers are those of connections.
+enum Packet {
+    Follow,
+    Welcome(u64),
+    Ping,
+    Pong,
+    GivenUp,
+    Refused,
+    Closed(u64),
+    Report(u64, Report),
+    Directive(u64, Directive),
 }
 
 pub(super) struct Cluster {
@@ -40,10 +74,14 @@ pub(super) struct Cluster {
     pub rng: Rng,
     processes: Vec<Process>,
     /// By sender and receiver.
-    wires: BTreeMap<(ProcessId, ProcessId), VecDeque<Input>>,
+    wires: BTreeMap<(ProcessId, ProcessId), VecDeque<Packet>>,
     /// Wires that deliver nothing.
     cuts: BTreeSet<(ProcessId, ProcessId)>,
+    connections: u64,
     pub exit_on_failure: bool,
+    pub shrink_on_failure: bool,
+    /// Whether ranks exit soon after their shrink.
+    pub exit_after_shrink: bool,
 }
 
 impl Cluster {
@@ -54,20 +92,27 @@ impl Cluster {
         let process = |id| Process {
             protocol: Protocol::new(ProcessId(id), size, TICK * PEER_TIMEOUT_TICKS, &status),
             health: Health::Well,
+            missed_ticks: 0,
             status,
             leader: ProcessId(0),
-            followers: BTreeSet::new(),
+            connections: BTreeMap::new(),
+            calls: BTreeSet::new(),
             aborts: Vec::new(),
-            gone: BTreeSet::new(),
+            fates: vec![Fate::Live; size],
+            job: (0..size).collect(),
+            shrink: Shrink::default(),
+            program: Program::Working,
         };
-        let processes = (0..size).map(process).collect();
         let mut cluster = Self {
             seed,
             rng,
-            processes,
+            processes: (0..size).map(process).collect(),
             wires: BTreeMap::new(),
             cuts: BTreeSet::new(),
+            connections: 0,
             exit_on_failure: false,
+            shrink_on_failure: false,
+            exit_after_shrink: false,
         };
         for id in (0..size).map(ProcessId) {
             cluster.give(id, Input::Open(ContextId::WORLD, (0..size).map(ProcessId).collect()));
@@ -83,16 +128,28 @@ impl Cluster {
         ProcessId(self.rng.usize(..self.processes.len()))
     }
 
+    fn spared(&self) -> impl Iterator<Item = &Process> {
+        self.processes.iter().filter(|p| matches!(p.health, Health::Well | Health::Left))
+    }
+
     /// What each rank that was not struck down has been told.
     pub fn aborts(&self) -> impl Iterator<Item = &[AbortRecord]> {
-        let spared =
-            self.processes.iter().filter(|p| matches!(p.health, Health::Well | Health::Left));
-        spared.map(|process| &process.aborts[..])
+        self.spared().map(|process| &process.aborts[..])
     }
 
     /// The first cause that each of them was told.
     pub fn causes(&self) -> impl Iterator<Item = Option<&Cause>> {
         self.aborts().map(|heard| heard.first().map(|record| &record.cause))
+    }
+
+    /// What each of them is doing.
+    pub fn programs(&self) -> impl Iterator<Item = &Program> {
+        self.spared().map(|process| &process.program)
+    }
+
+    /// By process, the members of the last context in which it has worked.
+    pub fn jobs(&self) -> Vec<&[usize]> {
+        self.processes.iter().map(|process| &process.job[..]).collect()
     }
 
     pub fn propose(&mut self, id: ProcessId, record: AbortRecord) {
@@ -111,7 +168,9 @@ impl Cluster {
     }
 
     pub fn freeze(&mut self, id: ProcessId) {
-        self.processes[id.0].health = Health::Frozen;
+        if !self.is_dead(id) {
+            self.processes[id.0].health = Health::Frozen;
+        }
     }
 
     pub fn kill(&mut self, id: ProcessId) {
@@ -122,33 +181,45 @@ impl Cluster {
         self.cuts.extend([(a, b), (b, a)]);
     }
 
-    /// Each rank reports those that it should still reach and cannot, as its calls would find.
+    /// Resets all of a process's connections. Each loses the end of what it has in flight.
+    pub fn reset(&mut self, id: ProcessId) {
+        for (peer, number) in self.processes[id.0].connections.clone() {
+            for (from, to) in [(id, peer), (peer, id)] {
+                let wire = self.wires.entry((from, to)).or_default();
+                let place = self.rng.usize(..=wire.len());
+                wire.insert(place, Packet::Closed(number));
+            }
+        }
+    }
+
+    /// Ends every cut and every freeze.
+    pub fn mend(&mut self) {
+        self.cuts.clear();
+        for id in (0..self.size()).map(ProcessId) {
+            let process = &mut self.processes[id.0];
+            if process.health == Health::Frozen {
+                process.health = Health::Well;
+                let missed = std::mem::take(&mut process.missed_ticks);
+                self.give(id, Input::Suspended(missed));
+            }
+        }
+    }
+
+    /// Each rank reports those that it should still reach and cannot, as its links would find.
     pub fn test_the_ways(&mut self) {
         let mut cuts: Vec<_> = self.cuts.iter().copied().collect();
         self.rng.shuffle(&mut cuts);
         for (from, to) in cuts {
-            if !self.processes[from.0].gone.iter().any(|&gone| gone == to || gone == from) {
-                self.give(from, Input::Accuse(to));
-            }
+            self.accuse(from, to);
             (0..self.rng.usize(..4)).for_each(|_| _ = self.deliver_one());
         }
     }
 
-    /// For each rank that is well, whom its `shrink` would wait for, or `None` if that is refused.
-    pub fn shrinks(&self) -> BTreeMap<ProcessId, Option<Vec<ProcessId>>> {
-        let all: Vec<_> = (0..self.size()).map(ProcessId).collect();
-        let shrink = |me: ProcessId| {
-            let those = |are: &dyn Fn(ProcessId) -> bool| {
-                all.iter().copied().filter(|&r| are(r)).collect::<Vec<_>>()
-            };
-            let survivors = those(&|id| !self.processes[me.0].gone.contains(&id));
-            let exited = those(&|id| self.is_dead(id) && !self.cuts.contains(&(me, id)));
-            (survivors.contains(&me) && has_quorum(&all, &survivors, &exited)).then_some(survivors)
-        };
-        all.iter()
-            .filter(|id| self.processes[id.0].health == Health::Well)
-            .map(|&me| (me, shrink(me)))
-            .collect()
+    pub fn accuse(&mut self, from: ProcessId, to: ProcessId) {
+        let fates = &self.processes[from.0].fates;
+        if from != to && fates[from.0] == Fate::Live && fates[to.0] == Fate::Live {
+            self.give(from, Input::Accuse(to, Loss::CutOff(from)));
+        }
     }
 
     /// Stops at any message.
@@ -168,7 +239,55 @@ impl Cluster {
     }
 
     fn tick(&mut self) {
-        (0..self.size()).for_each(|id| self.give(ProcessId(id), Input::Tick));
+        for id in (0..self.size()).map(ProcessId) {
+            let process = &mut self.processes[id.0];
+            process.missed_ticks += u32::from(process.health == Health::Frozen);
+            self.give(id, Input::Tick);
+            if self.processes[id.0].health == Health::Well {
+                self.run_program(id);
+            }
+        }
+    }
+
+    fn run_program(&mut self, me: ProcessId) {
+        let Process { program, job, fates, shrink, aborts, .. } = &mut self.processes[me.0];
+        let has_loss = |ranks: &[usize]| ranks.iter().any(|&rank| fates[rank] != Fate::Live);
+        match program {
+            Program::Working if self.shrink_on_failure && !aborts.is_empty() => {
+                *program = Program::Shrinking;
+            }
+            Program::GoneOn if has_loss(job) => *program = Program::Shrinking,
+            Program::Meeting(ranks) if has_loss(ranks) => *program = Program::Shrinking,
+            Program::Shrinking => {
+                let rank = job.partition_point(|&member| member < me.0);
+                match shrink.step(rank, &Vec::from_iter(job.iter().map(|&member| fates[member]))) {
+                    Step::Meet(ranks) => {
+                        *program = Program::Meeting(ranks.iter().map(|&rank| job[rank]).collect());
+                    }
+                    Step::GivenUp | Step::Outnumbered(_) => *program = Program::Refused,
+                    Step::AwaitLease | Step::AwaitNews => {}
+                }
+            }
+            Program::Meeting(ranks) => {
+                let ranks = ranks.clone();
+                // Each rank ends its barrier by itself, once every other has entered it.
+                let has_come = |&rank: &usize| {
+                    let Process { program, job, .. } = &self.processes[rank];
+                    (*job == ranks || *program == Program::Meeting(ranks.clone()))
+                        && !self.cuts.contains(&(me, ProcessId(rank)))
+                };
+                if ranks.iter().all(has_come) {
+                    let process = &mut self.processes[me.0];
+                    process.job = ranks;
+                    process.shrink = Shrink::default();
+                    process.program = Program::GoneOn;
+                }
+            }
+            Program::GoneOn | Program::Refused if self.exit_after_shrink && self.rng.bool() => {
+                self.end(me, Health::Left);
+            }
+            _ => {}
+        }
     }
 
     fn is_dead(&self, id: ProcessId) -> bool {
@@ -176,18 +295,25 @@ impl Cluster {
     }
 
     fn end(&mut self, id: ProcessId, health: Health) {
-        let process = &mut self.processes[id.0];
-        process.health = health;
-        let leader = process.leader;
-        let followers = std::mem::take(&mut process.followers);
-        followers.into_iter().for_each(|follower| self.post(id, follower, Input::LeaderClosed(id)));
-        self.post(id, leader, Input::FollowerClosed(id));
+        self.processes[id.0].health = health;
+        (0..self.size()).for_each(|peer| self.close(id, ProcessId(peer)));
     }
 
-    fn post(&mut self, from: ProcessId, to: ProcessId, input: Input) {
-        if from != to {
-            self.wires.entry((from, to)).or_default().push_back(input);
+    fn close(&mut self, me: ProcessId, peer: ProcessId) {
+        self.processes[me.0].calls.remove(&peer);
+        if let Some(number) = self.processes[me.0].connections.remove(&peer) {
+            self.post(me, peer, Packet::Closed(number));
         }
+    }
+
+    fn call(&mut self, me: ProcessId, peer: ProcessId, packet: Packet) {
+        if me != peer && self.processes[me.0].calls.insert(peer) {
+            self.post(me, peer, packet);
+        }
+    }
+
+    fn post(&mut self, from: ProcessId, to: ProcessId, packet: Packet) {
+        self.wires.entry((from, to)).or_default().push_back(packet);
     }
 
     fn deliver_one(&mut self) -> bool {
@@ -198,16 +324,65 @@ impl Cluster {
         let Some((&(from, to), wire)) = self.rng.choice(busy.collect::<Vec<_>>()) else {
             return false;
         };
-        let input = wire.pop_front().unwrap();
-        if let Input::Followed(_) = input {
-            if self.is_dead(to) {
-                self.post(to, from, Input::LeaderClosed(to));
-            } else {
-                self.processes[to.0].followers.insert(from);
-            }
+        let packet = wire.pop_front().unwrap();
+        if !self.is_dead(to) {
+            self.receive(to, from, packet);
+        } else if let Packet::Follow | Packet::Ping = packet {
+            self.post(to, from, Packet::Refused);
+        } else if let Packet::Welcome(number) = packet {
+            self.post(to, from, Packet::Closed(number));
         }
-        self.give(to, input);
         true
+    }
+
+    /// Plays the part of the control connections.
+    fn receive(&mut self, me: ProcessId, from: ProcessId, packet: Packet) {
+        let process = &mut self.processes[me.0];
+        let is_leader = from == process.leader;
+        let current = process.connections.get(&from).copied();
+        let is_answer =
+            matches!(packet, Packet::Welcome(_) | Packet::Pong | Packet::GivenUp | Packet::Refused);
+        if is_answer && !process.calls.remove(&from) {
+            if let Packet::Welcome(number) = packet {
+                self.post(me, from, Packet::Closed(number));
+            }
+            return;
+        }
+        match packet {
+            Packet::Follow => {
+                self.connections += 1;
+                process.calls.remove(&from);
+                process.connections.insert(from, self.connections);
+                self.post(me, from, Packet::Welcome(self.connections));
+                self.give(me, Input::Followed(from));
+            }
+            Packet::Welcome(number) => {
+                process.connections.insert(from, number);
+                self.give(me, Input::Following(from));
+            }
+            Packet::Ping if process.fates[from.0] == Fate::Live => {
+                self.post(me, from, Packet::Pong)
+            }
+            Packet::Ping => self.post(me, from, Packet::GivenUp),
+            Packet::GivenUp => self.give(me, Input::FollowerVanished(from)),
+            Packet::Refused if is_leader => self.give(me, Input::LeaderEnded(from)),
+            Packet::Refused => self.give(me, Input::FollowerEnded(from)),
+            Packet::Closed(number) if current == Some(number) => {
+                process.connections.remove(&from);
+                if is_leader {
+                    self.call(me, from, Packet::Follow);
+                } else {
+                    self.give(me, Input::Disconnected(from));
+                }
+            }
+            Packet::Report(number, report) if current == Some(number) => {
+                self.give(me, Input::Report(from, report))
+            }
+            Packet::Directive(number, directive) if current == Some(number) => {
+                self.give(me, Input::Directive(from, directive))
+            }
+            _ => {}
+        }
     }
 
     fn give(&mut self, me: ProcessId, input: Input) {
@@ -218,41 +393,39 @@ impl Cluster {
         process.protocol.handle(input, &process.status);
         while let Some(output) = self.processes[me.0].protocol.next_output() {
             let process = &mut self.processes[me.0];
+            let leader = process.leader;
             match output {
-                Output::Follow(leader) => {
-                    let old = std::mem::replace(&mut process.leader, leader);
-                    if old != leader {
-                        self.post(me, old, Input::FollowerClosed(me));
-                    }
-                    self.post(me, leader, Input::Followed(me));
+                Output::Follow(next) => {
+                    process.leader = next;
+                    self.close(me, leader);
+                    self.call(me, next, Packet::Follow);
                 }
+                Output::Reconnect => self.call(me, leader, Packet::Follow),
                 Output::Report(report) => {
-                    let leader = process.leader;
-                    self.post(me, leader, Input::Report(me, report));
+                    if let Some(&number) = process.connections.get(&leader) {
+                        self.post(me, leader, Packet::Report(number, report));
+                    }
                 }
                 Output::Directive(to, directive) => {
-                    self.post(me, to, Input::Directive(me, directive))
+                    if let Some(&number) = process.connections.get(&to) {
+                        self.post(me, to, Packet::Directive(number, directive));
+                    }
                 }
-                Output::Dismiss(id) if process.followers.remove(&id) => {
-                    self.post(me, id, Input::LeaderClosed(me));
-                }
-                Output::Probe(id) if self.is_dead(id) => {
-                    self.post(id, me, Input::FollowerClosed(id));
-                }
-                Output::Gone(id) => drop(self.processes[me.0].gone.insert(id)),
+                Output::Dismiss(id) => self.close(me, id),
+                Output::Probe(id) => self.call(me, id, Packet::Ping),
+                Output::Gone(id, fate) => process.fates[id.0] = fate,
                 // Every rank's next call needs every other.
                 Output::Departed { context, process: id, from_call, loss, .. } => {
                     let record = AbortRecord { context, from_call, cause: Cause::Lost(id, loss) };
-                    let process = &mut self.processes[me.0];
                     process.protocol.handle(Input::Propose(record), &process.status);
                 }
                 Output::Failed(record) => {
-                    self.processes[me.0].aborts.push(record);
+                    process.aborts.push(record);
                     if self.exit_on_failure {
                         return self.end(me, Health::Left);
                     }
                 }
-                _ => {}
+                Output::CallBack(..) | Output::Roll(_) => {}
             }
         }
     }
@@ -260,7 +433,10 @@ impl Cluster {
 
 impl fmt::Debug for Cluster {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ranks: Vec<_> = self.processes.iter().map(|p| (p.health, &p.aborts)).collect();
-        write!(f, "seed {}: {ranks:?}", self.seed)
+        writeln!(f, "seed {}:", self.seed)?;
+        for Process { health, program, job, fates, aborts, .. } in &self.processes {
+            writeln!(f, "{health:?}, {program:?} in {job:?}, {fates:?}, {aborts:?}")?;
+        }
+        Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! What whole jobs decide, in virtual time and seeded orders.
 
-use super::simulation::{Cluster, PEER_TIMEOUT_TICKS};
+use super::simulation::{Cluster, PEER_TIMEOUT_TICKS, Program};
 use crate::{
     control::message::{AbortRecord, Cause, Loss},
     op::{Collective, Signature},
@@ -82,50 +82,125 @@ fn heartbeats_reveal_calls_that_share_no_link() {
 }
 
 #[test]
-fn after_any_faults_every_rank_has_an_error_and_at_most_one_job_goes_on() {
-    for seed in 0..5000 {
+fn resets_and_short_cuts_cost_no_rank_and_lose_no_abort() {
+    each_schedule(|cluster| {
+        for _ in 0..4 {
+            cluster.run_a_while();
+            let victim = cluster.any_process();
+            if cluster.rng.bool() {
+                cluster.reset(victim);
+            }
+            if cluster.rng.bool() {
+                partition(cluster, victim);
+                let ticks = cluster.rng.u32(..PEER_TIMEOUT_TICKS);
+                cluster.run_ticks(ticks);
+                cluster.mend();
+                cluster.run_ticks(6);
+            }
+        }
+        cluster.run_ticks(2 * PEER_TIMEOUT_TICKS);
+        assert!(cluster.causes().all(|cause| cause.is_none()), "{cluster:?}");
+
+        let process = cluster.any_process();
+        let cause = Cause::Aborted { process, reason: "enough".into() };
+        cluster.propose(
+            process,
+            AbortRecord { context: ContextId::WORLD, from_call: 1, cause: cause.clone() },
+        );
+        cluster.reset(ProcessId(0));
+        cluster.run_ticks(5);
+        assert!(cluster.causes().all(|heard| heard == Some(&cause)), "{cluster:?}");
+    });
+}
+
+/// Cuts `victim` and some others off from the rest, of whom there is at least one.
+fn partition(cluster: &mut Cluster, victim: ProcessId) {
+    let others = (0..cluster.size()).map(ProcessId).filter(|&process| process != victim);
+    let (mut near, far): (Vec<_>, Vec<_>) =
+        others.enumerate().partition(|&(i, _)| i > 0 && cluster.rng.bool());
+    near.push((0, victim));
+    near.iter().for_each(|a| far.iter().for_each(|b| cluster.cut(a.1, b.1)));
+}
+
+/// Returns true if the fault is a kill.
+fn strike(cluster: &mut Cluster) -> bool {
+    let victim = cluster.any_process();
+    let fault = cluster.rng.u8(..4);
+    let other = ProcessId((victim.0 + cluster.rng.usize(1..cluster.size())) % cluster.size());
+    match fault {
+        0 => cluster.kill(victim),
+        1 => cluster.freeze(victim),
+        2 => cluster.cut(victim, other),
+        _ => partition(cluster, victim),
+    }
+    fault == 0
+}
+
+/// No two ranks have each gone on without the other.
+fn assert_one_job(cluster: &Cluster) {
+    let jobs = cluster.jobs();
+    for (one, its_job) in jobs.iter().enumerate() {
+        let is_apart = |other: usize| !its_job.contains(&other) && !jobs[other].contains(&one);
+        assert!(!(0..one).any(is_apart), "two jobs: {cluster:?}");
+    }
+}
+
+#[test]
+fn after_any_faults_every_rank_has_an_error_and_ends_its_shrink() {
+    for seed in 0..3000 {
         let cluster = &mut Cluster::new(seed);
         let mut only_kills = true;
         for _ in 0..cluster.rng.usize(1..3) {
             cluster.run_a_while();
-            let victim = cluster.any_process();
-            let fault = cluster.rng.u8(..4);
-            let size = cluster.size();
-            let others = (0..size).map(ProcessId).filter(|&process| process != victim);
-            only_kills &= fault == 0;
-            match fault {
-                0 => cluster.kill(victim),
-                1 => cluster.freeze(victim),
-                2 => {
-                    let other = cluster.rng.choice(others.collect::<Vec<_>>()).unwrap();
-                    cluster.cut(victim, other);
-                }
-                _ => {
-                    let (mut near, far): (Vec<_>, Vec<_>) =
-                        others.enumerate().partition(|&(i, _)| i > 0 && cluster.rng.bool());
-                    near.push((0, victim));
-                    near.iter().for_each(|a| far.iter().for_each(|b| cluster.cut(a.1, b.1)));
-                }
-            }
+            only_kills &= strike(cluster);
         }
         for _ in 0..2 * cluster.size() {
-            cluster.run_ticks(PEER_TIMEOUT_TICKS + 5);
+            cluster.run_ticks(PEER_TIMEOUT_TICKS + 9);
             cluster.test_the_ways();
         }
-        cluster.run_ticks(20);
+        cluster.shrink_on_failure = true;
+        cluster.exit_after_shrink = true;
+        cluster.run_ticks(3 * PEER_TIMEOUT_TICKS);
         assert!(cluster.causes().all(|cause| cause.is_some()), "a hang: {cluster:?}");
-
-        // Whoever waits for others must find them all there, waiting for the same.
-        let shrinks = cluster.shrinks();
-        let mut jobs: Vec<_> = shrinks.values().flatten().collect();
-        jobs.dedup();
-        let is_whole = |job: &&Vec<ProcessId>| {
-            job.iter().all(|process| {
-                shrinks.get(process).is_some_and(|s| s.as_ref().is_none_or(|s| s == *job))
-            })
-        };
-        assert!(jobs.iter().all(is_whole), "a shrink hangs, seed {seed}: {shrinks:?}");
-        assert!(jobs.len() <= 1, "two jobs, seed {seed}: {shrinks:?}");
-        assert!(!only_kills || shrinks.values().all(Option::is_some), "seed {seed}: {shrinks:?}");
+        for program in cluster.programs() {
+            let may_be_refused = !only_kills && *program == Program::Refused;
+            assert!(*program == Program::GoneOn || may_be_refused, "{cluster:?}");
+        }
+        assert_one_job(cluster);
     }
+}
+
+#[test]
+fn a_job_never_becomes_two_even_after_one_part_has_finished_and_exited() {
+    let mut gone_on = 0;
+    for seed in 0..10_000 {
+        let cluster = &mut Cluster::new(seed);
+        cluster.shrink_on_failure = true;
+        cluster.exit_after_shrink = true;
+        for _ in 0..cluster.rng.usize(2..8) {
+            let [one, other] = [(); 2].map(|()| cluster.any_process());
+            match cluster.rng.u8(..8) {
+                0 => cluster.mend(),
+                1 => cluster.reset(one),
+                2 => cluster.accuse(one, other),
+                3 => {
+                    let ticks = cluster.rng.u32(..3 * PEER_TIMEOUT_TICKS);
+                    cluster.run_ticks(ticks);
+                }
+                4 => cluster.run_a_while(),
+                _ => _ = strike(cluster),
+            }
+        }
+        let ticks = cluster.rng.u32(..3 * PEER_TIMEOUT_TICKS);
+        cluster.run_ticks(ticks);
+        // What was on its way to a rank is often lost by the time that it can hear again.
+        for process in (0..cluster.size()).map(ProcessId) {
+            cluster.reset(process);
+        }
+        cluster.mend();
+        cluster.run_ticks(3 * PEER_TIMEOUT_TICKS);
+        assert_one_job(cluster);
+        gone_on += usize::from(cluster.jobs().iter().any(|job| job.len() < cluster.size()));
+    }
+    assert!(gone_on > 2000, "{gone_on}");
 }

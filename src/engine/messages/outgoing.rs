@@ -8,7 +8,7 @@ use super::{
 use crate::{
     net::LinkError,
     topology::ProcessId,
-    transport::{Links, Multiplexer, Pace},
+    transport::{ChannelId, Links, Multiplexer, Pace},
 };
 
 /// The most that travels with its label.
@@ -53,7 +53,13 @@ impl Writer<'_> {
     fn flush(&mut self) -> Result<(), LinkError> {
         let peer = &mut self.state.peers[self.peer.0];
         peer.has_backlog = !self.link.flush()?;
-        if !peer.has_backlog && !peer.flushing.is_empty() {
+        // Of several large messages, the last waits for all to leave the machine. One that has not been
+        // matched may never leave it.
+        let is_last = peer.streams.is_empty() && peer.eager_bytes == 0;
+        if !peer.has_backlog
+            && !peer.flushing.is_empty()
+            && (!is_last || self.link.has_dispatched(ChannelId::MESSAGES))
+        {
             self.state.flushed(self.peer);
             self.pace.note_activity();
         }

@@ -1,7 +1,7 @@
 //! Links of several flows over sockets with little room, and the tuner on modelled paths.
 
 use super::{
-    Crew, FlowNews, Path, TcpLink,
+    Crew, FlowNews, POOL_BYTES, Path, Pool, TcpLink,
     tuner::{Sample, Tuner},
 };
 use crate::{
@@ -18,18 +18,23 @@ use std::{
     time::Duration,
 };
 
-fn streams(buffer_bytes: usize) -> [Arc<DataStream>; 2] {
-    <[_; 2]>::from(UnixStream::pair().unwrap()).map(|socket| {
+pub(in crate::transport) fn streams(buffer_bytes: usize, encrypts: bool) -> [Arc<DataStream>; 2] {
+    let ends = <[_; 2]>::from(UnixStream::pair().unwrap()).map(|socket| {
         socket.set_nonblocking(true).unwrap();
         let socket = Descriptor::new(|| Ok(socket.into())).unwrap();
         socket.set_send_buffer_size(buffer_bytes).unwrap();
-        Arc::new(DataStream(socket))
-    })
+        DataStream::new(socket)
+    });
+    if encrypts {
+        DataStream::encrypt_pair(ends.each_ref());
+    }
+    ends.map(Arc::new)
 }
 
-fn path(cards: usize) -> (Path, mpsc::Receiver<FlowNews>) {
+pub(in crate::transport) fn path(cards: usize) -> (Path, mpsc::Receiver<FlowNews>) {
     let (sender, news) = mpsc::channel();
-    (Path { cards, tell: Box::new(move |item| _ = sender.send(item)) }, news)
+    let tell = Box::new(move |item| _ = sender.send(item));
+    (Path { generation: 1, cards, first_card: 0, tell }, news)
 }
 
 fn frame(number: u64) -> (Header, Vec<u8>) {
@@ -45,27 +50,31 @@ struct Pair {
     sender: TcpLink,
     receiver: TcpLink,
     news: mpsc::Receiver<FlowNews>,
+    encrypts: bool,
     sent: u64,
     received: u64,
     arrived: Vec<u8>,
 }
 
 impl Pair {
-    fn new(cards: usize, cores: usize, buffer_bytes: usize) -> Self {
-        let [first, second] = streams(buffer_bytes);
+    fn new(cards: usize, cores: usize, buffer_bytes: usize, encrypts: bool) -> Self {
+        let [first, second] = streams(buffer_bytes, encrypts);
         let (forth, news) = path(cards);
-        let sender = TcpLink::new(first, forth, Arc::new(Crew::new(cores)));
-        let receiver = TcpLink::new(second, path(1).0, Arc::new(Crew::new(cores)));
-        Self { sender, receiver, news, sent: 0, received: 0, arrived: Vec::new() }
+        let link = |stream, path| {
+            TcpLink::new(stream, path, Arc::new(Crew::new(cores)), Arc::new(Pool::new(POOL_BYTES)))
+        };
+        let sender = link(first, forth);
+        let receiver = link(second, path(1).0);
+        Self { sender, receiver, news, encrypts, sent: 0, received: 0, arrived: Vec::new() }
     }
 
     /// Returns false if no flow is wanted.
     fn open_flow(&mut self, buffer_bytes: usize) -> bool {
         let is_wanted = self.news.try_recv().is_ok();
         if is_wanted {
-            let [outgoing, incoming] = streams(buffer_bytes);
-            self.receiver.reader.add(incoming);
-            self.sender.writer.add(0, Some(outgoing));
+            let [outgoing, incoming] = streams(buffer_bytes, self.encrypts);
+            self.receiver.add_incoming(incoming, 0);
+            self.sender.add_outgoing(Some(outgoing), 0);
         }
         is_wanted
     }
@@ -107,9 +116,9 @@ fn frames_keep_their_order_while_flows_of_unequal_room_are_added() {
     for seed in 0..12 {
         let rng = &mut Rng::with_seed(seed);
         let cards = rng.usize(2..7);
-        let mut pair = Pair::new(cards, 1, 10_000);
+        let mut pair = Pair::new(cards, 1, 10_000, seed % 2 == 0);
         pair.run_until(200, rng);
-        assert_eq!(pair.sender.writer.flow_count(), cards);
+        assert_eq!(pair.sender.sender.writer.flow_count(), cards);
     }
 }
 
@@ -117,21 +126,22 @@ fn frames_keep_their_order_while_flows_of_unequal_room_are_added() {
 fn frames_that_several_threads_write_and_read_arrive_whole() {
     for seed in 0..6 {
         let rng = &mut Rng::with_seed(seed);
-        let mut pair = Pair::new(rng.usize(2..7), 8, 200_000);
-        pair.sender.writer.share_among_threads();
+        let mut pair = Pair::new(rng.usize(2..7), 8, 200_000, seed == 0);
+        pair.sender.sender.writer.share_among_threads();
         pair.run_until(200, rng);
     }
 }
 
 #[test]
 fn all_that_was_sent_is_read_before_the_flows_are_seen_to_close() {
-    let mut pair = Pair::new(3, 1, 100_000);
+    let mut pair = Pair::new(3, 1, 100_000, false);
     pair.run_until(60, &mut Rng::with_seed(1));
     pair.send(false);
     while !pair.sender.flush().unwrap() {
         pair.receive().unwrap();
     }
-    pair.sender = Pair::new(1, 1, 10_000).sender;
+    pair.sender = Pair::new(1, 1, 10_000, false).sender;
+    pair.receiver.end(LinkError::Closed);
     let failure = std::iter::repeat_with(|| pair.receive()).find_map(Result::err);
     assert!(matches!(failure, Some(LinkError::Closed)));
     assert_eq!(pair.received, 61);

@@ -59,9 +59,12 @@ pub(crate) enum FlowNews {
     Tried { tried: usize, rate: f64, rate_before: f64, kept: usize },
 }
 
-/// The way to a peer.
+/// The way to a peer, for one generation of a link's flows.
 pub(crate) struct Path {
+    pub generation: u64,
     pub cards: usize,
+    /// The pair of cards that the first flow joins.
+    pub first_card: usize,
     pub tell: Box<dyn Fn(FlowNews) + Send>,
 }
 
@@ -110,7 +113,7 @@ pub(super) struct Tuner {
     phase: Phase,
     /// During a trial, the setting that it may replace, and its rate.
     incumbent: Option<(Setting, f64)>,
-    /// The pairs of cards that could not connect. The first pair is never among them.
+    /// The pairs of cards that could not connect. The first flow's is never among them.
     failed_cards: Vec<usize>,
     open_flows: usize,
     wanted_flows: usize,
@@ -162,6 +165,16 @@ impl Tuner {
         }
     }
 
+    /// Starts again from one flow, and asks for those of the last setting that had proved itself.
+    pub fn reconnect(&mut self, path: Path) {
+        let is_fresh = matches!(self.phase, Phase::Fresh);
+        let flows = self.incumbent.map_or(self.wanted_flows, |(setting, _)| setting.flows);
+        *self = Self { setting: self.setting, rest: self.rest, ..Self::new(path, self.is_remote) };
+        if !is_fresh {
+            self.use_flows(flows);
+        }
+    }
+
     pub fn setting(&self) -> Setting {
         self.setting
     }
@@ -204,9 +217,9 @@ impl Tuner {
         is_due
     }
 
-    /// No more flows will be asked for between these cards, unless they are the first.
+    /// No more flows will be asked for between these cards, unless they are the first flow's.
     pub fn note_failure(&mut self, card: usize) {
-        if card > 0 && !self.failed_cards.contains(&card) {
+        if card != self.path.first_card && !self.failed_cards.contains(&card) {
             self.failed_cards.push(card);
         }
     }
@@ -270,9 +283,9 @@ impl Tuner {
     fn use_flows(&mut self, flows: usize) {
         for number in self.open_flows..flows {
             self.unanswered += 1;
-            let mut cards =
-                (0..self.path.cards).filter(|card| !self.failed_cards.contains(card)).cycle();
-            (self.path.tell)(FlowNews::Wanted { card: cards.nth(number).unwrap_or(0) });
+            let cards = (self.path.first_card..).map(|card| card % self.path.cards);
+            let card = cards.filter(|card| !self.failed_cards.contains(card)).nth(number);
+            (self.path.tell)(FlowNews::Wanted { card: card.unwrap_or(0) });
         }
         self.wanted_flows = flows;
         self.setting.flows = flows.min(self.open_flows);

@@ -1,19 +1,19 @@
-//! Deals frames to a link's flows. Payloads move straight from the callers' memory where they can.
+//! Deals segments to a link's flows. Payloads move straight from the callers' memory where they can.
 //!
-//! A frame must not be left half written, since its caller may fail or stall while other channels
-//! need the link. So whatever the sockets have no room for is copied, and goes later.
+//! A segment must not be left half written, since its caller may fail or stall while other channels
+//! need the link. So whatever its socket has no room for is copied, and goes later.
 
 use super::{
     crew::{Crew, MAX_THREADS},
-    segment::{SEGMENT_BYTES, Segment},
+    segment::{Kind, SEGMENT_BYTES, Segment},
     tuner::{Path, Sample, Tuner},
 };
 use crate::{
-    net::{DataStream, LinkError, Statistics},
+    net::{ByteStream, Closed, Statistics},
     topology::{CHUNK_BYTES, COALESCED_BYTES},
-    transport::{Header, frame::BULK_BYTES},
+    transport::frame::BULK_BYTES,
 };
-use bytemuck::{Zeroable, bytes_of};
+use bytemuck::bytes_of;
 use smallvec::SmallVec;
 use std::{
     io::IoSlice,
@@ -26,53 +26,64 @@ const BATCH_BYTES: usize = 32 << 10;
 /// The kernel counts busy time in ticks of its clock, of up to this length.
 const KERNEL_TICK: Duration = Duration::from_millis(4);
 
-struct Flow {
-    stream: Arc<DataStream>,
+struct Outflow {
+    stream: Arc<dyn ByteStream>,
     backlog: Vec<u8>,
     /// How much of the backlog has been written.
     written: usize,
+    /// What its latest segment has acknowledged.
+    acknowledged: u32,
+    /// Whether it has taken a segment since the last beat.
+    has_spoken: bool,
     /// As they were at the last sample.
     sampled: Statistics,
 }
 
-impl Flow {
+impl Outflow {
     /// Only the pages of the backlog that are used take memory.
-    fn new(stream: Arc<DataStream>) -> Self {
-        let backlog = Vec::with_capacity(BATCH_BYTES + SEGMENT_BYTES + CHUNK_BYTES);
-        Self { stream, backlog, written: 0, sampled: Statistics::default() }
+    fn new(stream: Arc<dyn ByteStream>) -> Self {
+        Self {
+            stream,
+            backlog: Vec::with_capacity(BATCH_BYTES + SEGMENT_BYTES + CHUNK_BYTES),
+            written: 0,
+            acknowledged: 0,
+            has_spoken: false,
+            sampled: Statistics::default(),
+        }
     }
 
     #[inline]
     fn append(&mut self, segment: &Segment, payload: &[u8]) {
-        self.backlog.extend_from_slice(bytes_of(segment));
-        self.backlog.extend_from_slice(payload);
+        self.keep(segment, payload, 0);
     }
 
     /// Takes the segment if the socket has room for the backlog and for a part of it.
-    fn offer(
-        &mut self,
-        segment: &Segment,
-        payload: &[u8],
-        is_dealt: bool,
-    ) -> Result<bool, LinkError> {
-        let segment = bytes_of(segment);
+    fn offer(&mut self, segment: &Segment, payload: &[u8], is_dealt: bool) -> Result<bool, Closed> {
         let backlog = &self.backlog[self.written..];
         let waiting = backlog.len();
-        let parts = [backlog, segment, payload].map(IoSlice::new);
-        let written = self.stream.write_vectored(&parts, is_dealt)?;
+        let parts = [backlog, bytes_of(segment), payload].map(IoSlice::new);
+        let written = self.stream.write(&parts, is_dealt)?;
         self.advance(written.min(waiting));
         let Some(written @ 1..) = written.checked_sub(waiting) else { return Ok(false) };
-        self.backlog.extend_from_slice(&segment[written.min(SEGMENT_BYTES)..]);
-        self.backlog.extend_from_slice(&payload[written.saturating_sub(SEGMENT_BYTES)..]);
+        self.keep(segment, payload, written);
         Ok(true)
     }
 
+    /// Takes a segment, of which so many bytes have been written.
     #[inline]
-    fn flush(&mut self) -> Result<bool, LinkError> {
+    fn keep(&mut self, segment: &Segment, payload: &[u8], written: usize) {
+        self.backlog.extend_from_slice(&bytes_of(segment)[written.min(SEGMENT_BYTES)..]);
+        self.backlog.extend_from_slice(&payload[written.saturating_sub(SEGMENT_BYTES)..]);
+        self.acknowledged = segment.acknowledged;
+        self.has_spoken = true;
+    }
+
+    #[inline]
+    fn flush(&mut self) -> Result<bool, Closed> {
         if !self.backlog.is_empty() {
-            self.advance(self.stream.write(&self.backlog[self.written..])?);
+            self.advance(self.stream.write(&[IoSlice::new(&self.backlog[self.written..])], false)?);
         }
-        Ok(self.backlog.is_empty())
+        Ok(self.backlog.is_empty() && self.stream.flush()?)
     }
 
     #[inline]
@@ -86,50 +97,52 @@ impl Flow {
 }
 
 pub(in crate::transport) struct Writer {
-    flows: Vec<Flow>,
+    flows: Vec<Outflow>,
     tuner: Tuner,
     crew: Arc<Crew>,
-    next_number: u32,
     /// The flow that is offered the next segment first.
     turn: usize,
-    /// The end of a frame for which no flow had room, and how much of it has been dealt since.
-    undealt: Vec<u8>,
-    undealt_header: Header,
-    dealt: usize,
-    /// All the bytes of the segments so far.
+    /// All the bytes of the segments with data that these flows have taken.
     taken_bytes: u64,
     /// That count when the sockets were last found to hold nothing unsent.
     nudged_bytes: u64,
+    /// Whether a wait for the sockets to empty has changed their limits on unsent bytes.
+    is_emptying: bool,
     /// What the samples add up to since the rate was last taken.
     traffic: (u64, Duration),
     sampled_at: Instant,
 }
 
 impl Writer {
-    pub fn new(first: Arc<DataStream>, path: Path, crew: Arc<Crew>) -> Self {
+    pub(super) fn new(first: Arc<dyn ByteStream>, path: Path, crew: Arc<Crew>) -> Self {
         Self {
             tuner: Tuner::new(path, first.is_remote()),
-            flows: vec![Flow::new(first)],
+            flows: vec![Outflow::new(first)],
             crew,
-            next_number: 0,
             turn: 0,
-            undealt: Vec::new(),
-            undealt_header: Header::zeroed(),
-            dealt: 0,
             taken_bytes: 0,
             nudged_bytes: 0,
+            is_emptying: false,
             traffic: (0, Duration::ZERO),
             sampled_at: Instant::now(),
         }
     }
 
+    /// Drops every flow for this one, and asks for as many as were in use.
+    pub(super) fn reconnect(&mut self, first: Arc<dyn ByteStream>, path: Path) {
+        self.flows = vec![Outflow::new(first)];
+        self.taken_bytes = 0;
+        self.nudged_bytes = 0;
+        self.tuner.reconnect(path);
+        self.configure();
+    }
+
     /// Answers a request for a flow between these cards, with `None` if that could not be opened.
-    pub fn add(&mut self, card: usize, stream: Option<Arc<DataStream>>) {
+    pub(super) fn add(&mut self, card: usize, stream: Option<Arc<dyn ByteStream>>) {
         if stream.is_none() {
             self.tuner.note_failure(card);
         }
-        self.flows.extend(stream.map(Flow::new));
-        self.undealt.reserve(CHUNK_BYTES - self.undealt.len());
+        self.flows.extend(stream.map(Outflow::new));
         self.tuner.note_answer(self.flows.len());
         self.configure();
     }
@@ -137,10 +150,6 @@ impl Writer {
     #[cfg(test)]
     pub fn share_among_threads(&mut self) {
         self.tuner.use_threads(self.crew.threads());
-    }
-
-    pub fn streams(&self) -> Vec<Arc<DataStream>> {
-        self.flows.iter().map(|flow| flow.stream.clone()).collect()
     }
 
     /// How many flows are in use.
@@ -161,34 +170,78 @@ impl Writer {
         (bytes >= least_bytes).then(|| bytes as f64 / busy.max(KERNEL_TICK).as_secs_f64())
     }
 
+    /// Takes what the flows have room for of a payload, which `segment` describes as a whole. Returns
+    /// how much that is, if they have taken any segment. A small one is held back until a flush.
     #[inline]
-    pub fn send(&mut self, header: &Header, payload: &[u8], more: bool) -> Result<bool, LinkError> {
-        if !self.undealt.is_empty() && !self.deal_undealt()? {
-            return Ok(false);
-        }
+    pub(super) fn write(
+        &mut self,
+        segment: &Segment,
+        payload: &[u8],
+    ) -> Result<Option<usize>, Closed> {
         let batch_bytes = self.flows[0].backlog.len() + SEGMENT_BYTES + payload.len();
         if payload.len() <= COALESCED_BYTES && batch_bytes <= BATCH_BYTES {
-            let segment = self.segment(header, payload);
-            self.flows[0].append(&segment, payload);
+            self.flows[0].append(segment, payload);
             self.count(payload);
-            return Ok(more || self.flush().map(|_| true)?);
+            return Ok(Some(payload.len()));
+        }
+        if self.is_emptying {
+            self.configure();
         }
         if payload.len() >= BULK_BYTES && self.tuner.is_watching() {
             self.tune();
         }
-        let Some(dealt) = self.deal(header, payload)? else { return Ok(false) };
-        self.undealt.extend_from_slice(&payload[dealt..]);
-        self.undealt_header = *header;
-        Ok(true)
+        self.deal(segment, payload)
     }
 
     #[inline]
-    pub fn flush(&mut self) -> Result<bool, LinkError> {
-        let mut is_flushed = self.undealt.is_empty() || self.deal_undealt()?;
+    pub(super) fn flush(&mut self) -> Result<bool, Closed> {
+        let mut is_flushed = true;
         for flow in &mut self.flows {
             is_flushed &= flow.flush()?;
         }
         Ok(is_flushed)
+    }
+
+    /// The flow that carries the notices.
+    pub(super) fn first(&self) -> &dyn ByteStream {
+        &*self.flows[0].stream
+    }
+
+    pub(super) fn flush_first(&mut self) -> Result<bool, Closed> {
+        self.flows[0].flush()
+    }
+
+    /// Has a notice go with the next flush.
+    pub(super) fn notify(&mut self, notice: &Segment) {
+        self.flows[0].append(notice, &[]);
+    }
+
+    /// The position that the peer has last been told of.
+    #[inline]
+    pub(super) fn acknowledged(&self) -> u32 {
+        self.flows[0].acknowledged
+    }
+
+    /// Sends a beat on each flow from this one on that has been idle since the last.
+    pub(super) fn beat(&mut self, first: usize, received: u32) -> Result<(), Closed> {
+        for flow in &mut self.flows[first..] {
+            if flow.flush()? && !flow.has_spoken {
+                flow.append(&Segment::notice(Kind::Beat, 0, received), &[]);
+                flow.flush()?;
+            }
+            flow.has_spoken = false;
+        }
+        Ok(())
+    }
+
+    /// Whether all that the sockets have taken has left this machine.
+    pub(super) fn has_sent_all(&mut self) -> bool {
+        let has_sent_all = self.flows.iter().all(|flow| flow.stream.has_sent_all());
+        if has_sent_all && self.is_emptying {
+            self.configure();
+        }
+        self.is_emptying = !has_sent_all;
+        has_sent_all
     }
 
     /// Has each flow try again to send what its socket holds. Returns false if none holds anything.
@@ -204,38 +257,18 @@ impl Writer {
     }
 
     #[inline]
-    fn segment(&self, header: &Header, payload: &[u8]) -> Segment {
-        Segment::new(self.next_number, payload.len(), *header)
-    }
-
-    #[inline]
     fn count(&mut self, payload: &[u8]) {
-        self.next_number = self.next_number.wrapping_add(1);
         self.taken_bytes += (SEGMENT_BYTES + payload.len()) as u64;
-    }
-
-    /// Returns true once nothing is left.
-    fn deal_undealt(&mut self) -> Result<bool, LinkError> {
-        let undealt = std::mem::take(&mut self.undealt);
-        let header = self.undealt_header;
-        let dealt = self.deal(&header, &undealt[self.dealt..]);
-        self.undealt = undealt;
-        self.dealt += dealt?.unwrap_or(0);
-        if self.dealt == self.undealt.len() {
-            self.undealt.clear();
-            self.dealt = 0;
-        }
-        Ok(self.undealt.is_empty())
     }
 
     /// Offers segments to the flows in turn, until none has room. Returns how much of `payload` they
     /// have taken, if they have taken any segment.
-    fn deal(&mut self, header: &Header, payload: &[u8]) -> Result<Option<usize>, LinkError> {
+    fn deal(&mut self, whole: &Segment, payload: &[u8]) -> Result<Option<usize>, Closed> {
         let flows = self.tuner.flows();
         let threads = self.tuner.threads();
         if threads > 1
             && payload.len() >= threads * BULK_BYTES
-            && self.deal_in_parallel(header, payload)?
+            && self.deal_in_parallel(whole, payload)?
         {
             return Ok(Some(payload.len()));
         }
@@ -244,7 +277,7 @@ impl Writer {
         while refusals < flows && dealt != Some(payload.len()) {
             let rest = &payload[dealt.unwrap_or(0)..];
             let part = &rest[..rest.len().min(self.tuner.segment_bytes())];
-            let segment = self.segment(header, part);
+            let segment = whole.part(dealt.unwrap_or(0), part.len());
             self.turn = (self.turn + 1) % flows;
             if self.flows[self.turn].offer(&segment, part, flows > 1)? {
                 self.count(part);
@@ -260,16 +293,19 @@ impl Writer {
     /// Has each thread of the crew write an equal part, on a flow of its own. Returns false if one of
     /// those flows has a backlog, since the network is then the limit.
     #[cold]
-    fn deal_in_parallel(&mut self, header: &Header, payload: &[u8]) -> Result<bool, LinkError> {
+    fn deal_in_parallel(&mut self, whole: &Segment, payload: &[u8]) -> Result<bool, Closed> {
         let threads = self.tuner.threads();
         let flows = self.tuner.flows();
         let first = (self.turn + 1) % flows;
-        if (first..first + threads).any(|index| !self.flows[index % flows].backlog.is_empty()) {
-            return Ok(false);
+        for index in first..first + threads {
+            if !self.flows[index % flows].flush()? {
+                return Ok(false);
+            }
         }
         let mut segments = SmallVec::<[_; MAX_THREADS]>::new();
-        for part in payload.chunks(payload.len().div_ceil(threads)) {
-            segments.push((self.segment(header, part).shared(), part));
+        let part_bytes = payload.len().div_ceil(threads);
+        for (index, part) in payload.chunks(part_bytes).enumerate() {
+            segments.push((whole.part(index * part_bytes, part.len()).shared(), part));
             self.count(part);
             self.turn = (self.turn + 1) % flows;
         }
@@ -318,7 +354,8 @@ impl Writer {
     }
 
     /// Only a flow that holds little unsent can show by its room how fast it is.
-    fn configure(&self) {
+    fn configure(&mut self) {
+        self.is_emptying = false;
         let unsent = (self.tuner.flows() > 1).then(|| self.tuner.segment_bytes());
         for flow in &self.flows {
             flow.stream.limit_unsent(unsent);

@@ -38,9 +38,14 @@ pub fn examine() -> Result<()> {
         .map_err(Into::into)
         .and_then(|ctx| report(&ctx));
     outcome.map_err(|error| match error.downcast_ref().map(tierce::Error::kind) {
+        Some(ErrorKind::RankLost) if error.to_string().contains("MTU") => format!(
+            "{error}\n  remedy: lower the MTU of both hosts' interfaces, let ICMP through, or set \
+             net.ipv4.tcp_mtu_probing=1"
+        )
+        .into(),
         Some(ErrorKind::Timeout | ErrorKind::RankLost) => format!(
-            "{error}\n  remedy: let every host reach every other on any TCP port, or choose an \
-             interface on which they can with TIERCE_IFACE and --master-addr"
+            "{error}\n  remedy: let every host reach every other on any TCP port or on those of \
+             TIERCE_PORTS, or choose an interface on which they can with TIERCE_IFACE and --master-addr"
         )
         .into(),
         _ => error,

@@ -96,10 +96,12 @@ impl Launch {
             .unwrap_or_else(|| if usable { name.into() } else { first.address.clone() })
     }
 
-    /// Every `TIERCE_` one, and those that were chosen.
+    /// Every `TIERCE_` one but this host's own address, and those that were chosen.
     fn carried_variables(&self) -> Variables {
         let own = std::env::vars_os().filter(|(name, value)| {
-            name.to_string_lossy().starts_with("TIERCE_") && !value.is_empty()
+            name.to_string_lossy().starts_with("TIERCE_")
+                && name != "TIERCE_ADDRESS"
+                && !value.is_empty()
         });
         let chosen = self.options.variables.iter().filter_map(|(name, value)| {
             Some((
@@ -121,12 +123,14 @@ impl Launch {
         let pair = |(name, value): (&str, String)| (OsString::from(name), OsString::from(value));
         // Under another launcher, the port in the environment is that one's.
         let port = given("MASTER_PORT").filter(|_| given("RANK").is_none());
+        let carried = self.carried_variables();
+        let free_port = first_allowed_port(&carried).unwrap_or(first.port);
         let mut variables = Variables::from([
-            ("MASTER_PORT".into(), port.unwrap_or(first.port.to_string().into())),
+            ("MASTER_PORT".into(), port.unwrap_or(free_port.to_string().into())),
             ("TIERCE_TOKEN".into(), format!("{:016x}{:016x}", random()?, random()?).into()),
             ("PYTHONUNBUFFERED".into(), given("PYTHONUNBUFFERED").unwrap_or("1".into())),
         ]);
-        variables.extend(self.carried_variables());
+        variables.extend(carried);
         let has_interface = variables.iter().any(|(name, _)| name == "TIERCE_IFACE");
         let job = [
             ("WORLD_SIZE", slots.len().to_string()),
@@ -189,4 +193,10 @@ impl Launch {
         );
         Ok(text)
     }
+}
+
+/// The start of `TIERCE_PORTS`. The ranks say what is wrong with a bad value.
+fn first_allowed_port(variables: &Variables) -> Option<u16> {
+    let (_, ports) = variables.iter().rfind(|(name, _)| name == "TIERCE_PORTS")?;
+    ports.to_str()?.split(['-', ':']).next()?.trim().parse().ok().filter(|&port| port > 0)
 }

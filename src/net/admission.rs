@@ -1,0 +1,66 @@
+//! Lets in the callers that prove the token. Others hold up nobody.
+
+use super::{Failure, Socket, Token};
+use crate::observe::log_aside;
+use rustix::process::{Resource, getrlimit};
+use serde::de::DeserializeOwned;
+use std::{collections::VecDeque, time::Duration};
+use tokio::{sync::mpsc, task::JoinHandle, time::timeout};
+
+/// Past this many connections that have proved nothing, the oldest is dropped. Ranks call again.
+const MAX_UNPROVEN: usize = 256;
+const PROOF_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// Passes on each caller that proves the token, with what it wants.
+pub(crate) async fn admit<H: DeserializeOwned + Send + 'static>(
+    token: Token,
+    listener: Socket,
+    arrivals: mpsc::Sender<(Socket, H)>,
+) {
+    let mut unproven = VecDeque::<JoinHandle<()>>::new();
+    // Most descriptors are left for the job's own links and memory.
+    let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let room = (files / 4).clamp(1, MAX_UNPROVEN as u64) as usize;
+    loop {
+        let accepted = listener.accept().await;
+        unproven.retain(|task| !task.is_finished());
+        match accepted {
+            Ok(socket) => {
+                unproven.drain(..unproven.len().saturating_sub(room - 1)).for_each(|t| t.abort());
+                unproven.push_back(tokio::spawn(vet(token.clone(), socket, arrivals.clone())));
+                tokio::task::yield_now().await;
+            }
+            Err(cause) => match unproven.pop_front() {
+                // Descriptors have run out, most likely. Its own is free once it has ended.
+                Some(oldest) => {
+                    oldest.abort();
+                    let _ = oldest.await;
+                }
+                None => {
+                    log_aside!(WARN, "cannot accept a connection: {cause}");
+                    tokio::time::sleep(Duration::from_millis(500)).await;
+                }
+            },
+        }
+    }
+}
+
+async fn vet<H: DeserializeOwned + Send + 'static>(
+    token: Token,
+    socket: Socket,
+    arrivals: mpsc::Sender<(Socket, H)>,
+) {
+    let from = socket.peer_address().map_or("this machine".into(), |address| address.to_string());
+    match timeout(PROOF_TIMEOUT, token.answer(&socket)).await {
+        Ok(Ok(())) => drop(tokio::spawn(async move {
+            if let Ok(Ok(hello)) = timeout(PROOF_TIMEOUT, socket.receive(&mut Vec::new())).await {
+                // This fails only once the job has ended.
+                let _ = arrivals.send((socket, hello)).await;
+            }
+        })),
+        Ok(Err(Failure::Io(_) | Failure::NotTierce)) | Err(_) => {
+            log_aside!(DEBUG, "ignored a connection from {from}");
+        }
+        Ok(Err(failure)) => log_aside!(WARN, "refused a connection from {from}: {failure}"),
+    }
+}
