@@ -2,8 +2,9 @@
 
 pub use crate::{
     checkpoint::tensor_header,
-    control::fuzz::{control_messages, handshake},
+    control::fuzz::{control_messages, handshake, records},
     engine::fuzz::{frames, messages},
+    transport::fuzz::link,
 };
 
 #[test]
@@ -13,7 +14,7 @@ fn no_bytes_make_a_decoder_panic() {
         // Small numbers are valid tags, lengths and ranks, so they reach furthest.
         let byte = |_| if rng.u8(..8) == 0 { rng.u8(..) } else { rng.u8(..5) };
         let bytes: Vec<u8> = (0..300).map(byte).collect();
-        [control_messages, handshake, frames, messages, tensor_header]
+        [control_messages, handshake, records, link, frames, messages, tensor_header]
             .iter()
             .for_each(|decode| decode(&bytes));
     }

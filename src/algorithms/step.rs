@@ -145,6 +145,22 @@ pub(crate) enum Action {
     },
 }
 
+impl Action {
+    /// The place that it writes to.
+    #[inline]
+    pub(crate) fn target(self) -> Option<Place> {
+        match self {
+            Self::Send { .. } | Self::Multicast { .. } => None,
+            Self::Receive { into, .. }
+            | Self::Fold { into, .. }
+            | Self::Merge { into, .. }
+            | Self::Combine { into, .. }
+            | Self::Copy { into, .. } => Some(into),
+            Self::Clear(place) | Self::Quantize { place, .. } => Some(place),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Area {
     /// It is only ever read.

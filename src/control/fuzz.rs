@@ -7,10 +7,14 @@ use super::{
 };
 use crate::{
     bootstrap::{AddressTable, Applicant, Hello, Root},
-    net::{ByteStream, Socket, Token, random, unix_address},
+    net::{ByteStream, DataStream, Descriptor, Socket, Token, random, unix_address},
     topology::{ContextId, ProcessId, Rank},
 };
-use std::net::Ipv4Addr;
+use std::{
+    io::{IoSlice, IoSliceMut, Write},
+    net::Ipv4Addr,
+    os::unix::net::UnixStream,
+};
 
 impl Calls for Status {
     fn status(&self, _: ContextId) -> Status {
@@ -80,4 +84,18 @@ pub fn handshake(bytes: &[u8]) {
         assert!(Token::new("secret", false).answer(&socket).await.is_err());
         let _ = socket.receive::<Hello>(&mut Vec::new()).await;
     });
+}
+
+/// As what follows a real record on an encrypted connection. None of it may be read.
+pub fn records(bytes: &[u8]) {
+    let (mut forger, receiver) = UnixStream::pair().unwrap();
+    let [sender, receiver] = [forger.try_clone().unwrap(), receiver]
+        .map(|socket| DataStream::new(Descriptor::new(|| Ok(socket.into())).unwrap()));
+    DataStream::encrypt_pair([&sender, &receiver]);
+    sender.write(&[IoSlice::new(b"real")], false).unwrap();
+    forger.write_all(&bytes[..bytes.len().min(64 << 10)]).unwrap();
+    sender.finish();
+    let mut room = vec![0; 1 + bytes.len() % 64];
+    let mut read = || receiver.read(&mut [IoSliceMut::new(&mut room)]).ok();
+    assert_eq!(std::iter::from_fn(&mut read).sum::<usize>(), 4);
 }

@@ -2,7 +2,7 @@
 
 use super::{
     executor::{Executor, poll_in_sequence},
-    performer::{Memory, Performer},
+    performer::{Lender, Performer},
     poll::retry,
     workspace::{StepMemory, room},
 };
@@ -67,11 +67,11 @@ impl<'a, C: Channel> Call<'a, C> {
     ) -> Result<(), Fault> {
         let planner = algorithm.planner(self.topology, rounds);
         let performer = self.performer(task);
+        let mut lender = Lender { channel: self.channel, input, output };
         if planner.pipeline().chunks > 1 {
             let mut executor = Executor::new(performer, &planner, self.steps, algorithm.stages());
-            return retry(|| executor.poll(Memory::whole(input, output))).await;
+            return retry(|| executor.poll(lender.memory())).await;
         }
-        let mut memory = Memory::whole(input, output);
         let StepMemory { sequence, buffers, .. } = &mut *self.steps;
         sequence.clear();
         // A warm call may come here for the first time, if the direct path took all before it. So
@@ -84,7 +84,7 @@ impl<'a, C: Channel> Call<'a, C> {
         });
         buffers.prepare(&planner);
         let mut actions = &sequence[..];
-        retry(|| poll_in_sequence(&performer, &mut actions, &mut memory, buffers)).await
+        retry(|| poll_in_sequence(&performer, &mut actions, &mut lender.memory(), buffers)).await
     }
 
     /// Checks that each rank will send this one the count that it expects. No signature can hold

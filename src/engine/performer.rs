@@ -18,12 +18,39 @@ pub(super) struct Memory<'a> {
     pub output_start: usize,
     /// The chunks from this one on are not there yet.
     pub ready_chunks: usize,
+    /// Whether a [`Lender`] answers for it, so that links need not copy what is sent from it.
+    pub is_lent: bool,
 }
 
-impl<'a> Memory<'a> {
+/// Lends a call's buffers to its links, and has the loans repaid however the call ends.
+pub(super) struct Lender<'a, C: Channel> {
+    pub channel: &'a C,
+    pub input: &'a [u8],
+    pub output: &'a mut [u8],
+}
+
+impl<C: Channel> Lender<'_, C> {
+    /// For one poll.
     #[inline]
-    pub fn whole(input: &'a [u8], output: &'a mut [u8]) -> Self {
-        Self { input, output, output_start: 0, ready_chunks: usize::MAX }
+    pub fn memory(&mut self) -> Memory<'_> {
+        if self.channel.is_recalling() {
+            self.repay();
+        }
+        let Self { input, output, .. } = self;
+        Memory { input, output, output_start: 0, ready_chunks: usize::MAX, is_lent: true }
+    }
+
+    #[inline]
+    fn repay(&self) {
+        self.channel.repay(self.input, self.input);
+        self.channel.repay(self.output, self.output);
+    }
+}
+
+impl<C: Channel> Drop for Lender<'_, C> {
+    #[inline]
+    fn drop(&mut self) {
+        self.repay();
     }
 }
 
@@ -111,9 +138,21 @@ impl<C: Channel, R: Reduce> Performer<'_, C, R> {
         let Self { topology, channel, reducer, encodings } = *self;
         let StepBuffers { scratch, stack, partial, outgoing, incoming, is_encoded } = buffers;
         let mut areas = Areas { memory, scratch, stack };
+        if let Some(place) = action.target().filter(|place| place.area == Area::Output)
+            && channel.is_lent(areas.read(place))
+        {
+            // By the time that a sum comes back, its parts have usually been acknowledged.
+            if let Action::Receive { from, .. } | Action::Merge { from, .. } = action {
+                ready!(channel.await_frame(from, self.encoding_with(from).encoded_len(place.len)))?;
+            }
+            channel.repay(areas.memory.output, areas.read(place));
+        }
         match action {
             Action::Send { to, from } if self.encoding_with(to) == Encoding::Exact => {
-                return channel.send(to, areas.read(from));
+                let is_lent =
+                    areas.memory.is_lent && matches!(from.area, Area::Input | Area::Output);
+                let frame = areas.read(from);
+                return if is_lent { channel.lend(to, frame) } else { channel.send(to, frame) };
             }
             Action::Send { to, from } => {
                 let encoding = self.encoding_with(to);

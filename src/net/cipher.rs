@@ -12,9 +12,9 @@ use std::{
 const LENGTH_BYTES: usize = 2;
 const TAG_BYTES: usize = 16;
 /// Of plain text. A record is opened while it is still in the nearest cache.
-const RECORD_BYTES: usize = 32 << 10;
+const RECORD_BYTES: usize = 16 << 10;
 /// The buffer for incoming records grows from the first size to the second, as reads fill it.
-const INBOX_BYTES: Range<usize> = 1 << 10..3 * (LENGTH_BYTES + RECORD_BYTES + TAG_BYTES);
+const INBOX_BYTES: Range<usize> = 1 << 10..8 * (LENGTH_BYTES + RECORD_BYTES + TAG_BYTES);
 /// Each direction moves to a new key after so many records, far below the limits of AES-GCM.
 const RECORDS_PER_KEY: u64 = 1 << 16;
 

@@ -1,4 +1,6 @@
 //! A connection's reads and writes, in plain text or encrypted. None of them waits.
+//!
+//! They are inlined because each return that follows a system call is mispredicted.
 
 use super::{ByteStream, Closed, Descriptor, Statistics, cipher::Cipher, tuning};
 use crate::sync::lock;
@@ -40,34 +42,45 @@ impl DataStream {
         tuning::suit_path(&self.socket);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn try_write(&self, parts: &[IoSlice], end_record: bool) -> io::Result<usize> {
         match self.cipher.get() {
             None => self.send(parts, end_record),
-            Some(cipher) => {
-                lock(cipher).write(parts, |bytes| self.send(&[IoSlice::new(bytes)], end_record))
-            }
+            Some(cipher) => self.write_sealed(cipher, parts, end_record),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn try_flush(&self) -> io::Result<()> {
         let Some(cipher) = self.cipher.get() else { return Ok(()) };
         lock(cipher).flush(|bytes| self.send(&[IoSlice::new(bytes)], false))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn try_read(&self, parts: &mut [IoSliceMut]) -> io::Result<usize> {
         match self.cipher.get() {
             None => self.receive(parts),
-            Some(cipher) => {
-                lock(cipher).read(parts, |room| self.receive(&mut [IoSliceMut::new(room)]))
-            }
+            Some(cipher) => self.read_sealed(cipher, parts),
         }
     }
 
+    #[inline(never)]
+    fn write_sealed(
+        &self,
+        cipher: &Mutex<Cipher>,
+        parts: &[IoSlice],
+        end_record: bool,
+    ) -> io::Result<usize> {
+        lock(cipher).write(parts, |bytes| self.send(&[IoSlice::new(bytes)], end_record))
+    }
+
+    #[inline(never)]
+    fn read_sealed(&self, cipher: &Mutex<Cipher>, parts: &mut [IoSliceMut]) -> io::Result<usize> {
+        lock(cipher).read(parts, |room| self.receive(&mut [IoSliceMut::new(room)]))
+    }
+
     /// The system call for a single part is slightly quicker.
-    #[inline]
+    #[inline(always)]
     fn send(&self, parts: &[IoSlice], end_record: bool) -> io::Result<usize> {
         let flags =
             SendFlags::NOSIGNAL | if end_record { SendFlags::EOR } else { SendFlags::empty() };
@@ -77,7 +90,7 @@ impl DataStream {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(&self, parts: &mut [IoSliceMut]) -> io::Result<usize> {
         let flags = RecvFlags::empty();
         Ok(match parts {
@@ -106,10 +119,12 @@ fn moved(result: io::Result<usize>) -> Result<usize, Closed> {
 }
 
 impl ByteStream for DataStream {
+    #[inline(always)]
     fn write(&self, parts: &[IoSlice], end_record: bool) -> Result<usize, Closed> {
         moved(self.try_write(parts, end_record))
     }
 
+    #[inline(always)]
     fn flush(&self) -> Result<bool, Closed> {
         match self.try_flush() {
             Ok(()) => Ok(true),
@@ -118,6 +133,7 @@ impl ByteStream for DataStream {
         }
     }
 
+    #[inline(always)]
     fn read(&self, parts: &mut [IoSliceMut]) -> Result<usize, Closed> {
         let outcome = self.try_read(parts);
         // Whoever watches this connection, at either end, then hears that it has failed.

@@ -12,6 +12,29 @@ use std::task::Poll;
 pub(crate) trait Channel {
     fn send(&self, to: Rank, frame: &[u8]) -> Attempt;
 
+    /// As `send`, but the channel may count on the frame staying as it is. The caller must have it
+    /// [repaid](Self::repay) before it changes or frees it, and soon once the channel is recalling.
+    fn lend(&self, to: Rank, frame: &[u8]) -> Attempt {
+        self.send(to, frame)
+    }
+
+    /// Whether the channel still counts on some of these bytes.
+    fn is_lent(&self, _part: &[u8]) -> bool {
+        false
+    }
+
+    fn is_recalling(&self) -> bool {
+        false
+    }
+
+    /// Ends the loans from `memory` that have some of `part`.
+    fn repay(&self, _memory: &[u8], _part: &[u8]) {}
+
+    /// Ready once the next frame from `from` has begun to come, if it has this length.
+    fn await_frame(&self, _from: Rank, _len: usize) -> Attempt {
+        Poll::Ready(Ok(()))
+    }
+
     /// Sends to every other rank of the node.
     fn multicast(&self, frame: &[u8]) -> Attempt;
 

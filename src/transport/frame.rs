@@ -12,6 +12,8 @@ pub(crate) const FIRST_MESSAGE_KIND: u16 = 3;
 
 /// From this size on, a frame's bytes count for more than its latency.
 pub(super) const BULK_BYTES: usize = 16 << 10;
+/// From this size on, lending a payload to a link costs less than having it copied.
+pub(crate) const LOAN_BYTES: usize = 48 << 10;
 
 /// The frames of one channel keep their order. Those of different channels do not block each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

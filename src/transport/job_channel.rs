@@ -2,9 +2,10 @@
 
 use super::{
     Channel, ChannelId, Dial, Group, Header, Multiplexer, Pace, Votes,
-    frame::BULK_BYTES,
+    frame::{BULK_BYTES, LOAN_BYTES},
     group::Neighbour,
     link::Link,
+    loans::Borrowers,
     shm::{NodeLinks, Vote},
     tcp::TcpLink,
 };
@@ -44,6 +45,7 @@ pub(crate) struct JobChannel<'a> {
     unflushed: RefCell<SmallVec<[Rank; 8]>>,
     /// Once it has sent a large frame over TCP, the first rank whose link may still hold such a frame.
     undispatched: Cell<Option<usize>>,
+    borrowers: Borrowers,
     /// How many of its first sends and multicasts a [`DirectRound`](super::DirectRound) has done.
     pub sends_done: Cell<usize>,
     /// Whether its frames are the program's data, which the counters show.
@@ -82,6 +84,7 @@ impl<'a> JobChannel<'a> {
             stalls: RefCell::default(),
             unflushed: RefCell::default(),
             undispatched: Cell::new(None),
+            borrowers: Borrowers::default(),
             sends_done: Cell::new(0),
             is_metered: Cell::new(true),
             is_pipelined: Cell::new(false),
@@ -229,10 +232,11 @@ impl<'a> JobChannel<'a> {
         self.sends_done.replace(self.sends_done.get().saturating_sub(1)) > 0
     }
 
-    fn send_far(&self, to: Rank, frame: &[u8]) -> Attempt {
+    fn send_far(&self, to: Rank, frame: &[u8], is_lent: bool) -> Attempt {
         self.attempt(to, |link| {
             let is_held = self.is_pipelined.get() && frame.len() <= COALESCED_BYTES;
-            let is_taken = link.send(&self.header(frame), frame, is_held, self.pace)?;
+            let send = if is_lent { Multiplexer::lend } else { Multiplexer::send };
+            let is_taken = send(link, &self.header(frame), frame, is_held, self.pace)?;
             if frame.len() >= BULK_BYTES {
                 self.undispatched.set(Some(0));
             }
@@ -304,10 +308,43 @@ impl Channel for JobChannel<'_> {
             self.pace.touch(place);
             ready!(self.outcome(to, sent.map_err(Failure::from)))?;
         } else {
-            ready!(self.send_far(to, frame))?;
+            ready!(self.send_far(to, frame, false))?;
         }
         self.count_sent(to, frame.len());
         Poll::Ready(Ok(()))
+    }
+
+    #[inline]
+    fn lend(&self, to: Rank, frame: &[u8]) -> Attempt {
+        let is_worth_it = frame.len() >= LOAN_BYTES && self.place(to).is_none();
+        if !is_worth_it || !self.borrowers.admit(self.group.members[to.0]) {
+            return self.send(to, frame);
+        }
+        ready!(self.send_far(to, frame, true))?;
+        self.count_sent(to, frame.len());
+        Poll::Ready(Ok(()))
+    }
+
+    #[inline]
+    fn is_lent(&self, part: &[u8]) -> bool {
+        self.borrowers.any(&self.group.links, |link| link.is_lent(part))
+    }
+
+    #[inline]
+    fn is_recalling(&self) -> bool {
+        self.borrowers.any(&self.group.links, |link| link.is_recalling())
+    }
+
+    #[inline]
+    fn repay(&self, memory: &[u8], part: &[u8]) {
+        self.borrowers.repay(&self.group.links, memory, part);
+    }
+
+    fn await_frame(&self, from: Rank, len: usize) -> Attempt {
+        if self.place(from).is_some() {
+            return Poll::Ready(Ok(()));
+        }
+        self.attempt(from, |link| self.has_come(link, len))
     }
 
     #[inline]

@@ -16,6 +16,25 @@ pub(crate) trait Link: Send {
     /// frames, there is room. With `more`, the link may hold it back until the next send or flush.
     fn send(&mut self, header: &Header, payload: &[u8], more: bool) -> Result<bool, LinkError>;
 
+    /// As `send`, but the link may count on the payload staying as it is, in place of a copy. The caller
+    /// must [`repay`](Self::repay) it before it changes or frees it, and soon once the link is recalling.
+    fn lend(&mut self, header: &Header, payload: &[u8], more: bool) -> Result<bool, LinkError> {
+        self.send(header, payload, more)
+    }
+
+    /// Whether the link still counts on some of these bytes.
+    fn is_lent(&mut self, _part: &[u8]) -> bool {
+        false
+    }
+
+    /// Whether it can send nothing until its loans are repaid.
+    fn is_recalling(&self) -> bool {
+        false
+    }
+
+    /// Ends the loans from `memory` that have some of `part`, by copying what is still needed.
+    fn repay(&mut self, _memory: &[u8], _part: &[u8]) {}
+
     /// Returns true once the frames taken so far will arrive with no further call here.
     fn flush(&mut self) -> Result<bool, LinkError> {
         Ok(true)

@@ -9,6 +9,7 @@ mod group;
 mod job_channel;
 mod link;
 mod links;
+mod loans;
 mod loopback;
 mod multiplexer;
 #[cfg(test)]
@@ -26,7 +27,7 @@ mod upkeep;
 mod waiter;
 
 pub(crate) use channel::{Channel, Votes};
-pub(crate) use frame::{ChannelId, FIRST_MESSAGE_KIND, Header};
+pub(crate) use frame::{ChannelId, FIRST_MESSAGE_KIND, Header, LOAN_BYTES};
 pub(crate) use group::Group;
 pub(crate) use job_channel::{JobChannel, Stall};
 pub(crate) use links::{Dial, Links, SharedLink};
@@ -36,7 +37,7 @@ pub(crate) use pace::Pace;
 pub(crate) use pair_round::PairRound;
 pub(crate) use round::DirectRound;
 pub(crate) use shm::can_share_memory;
-#[cfg(any(test, fuzzing))]
-pub(crate) use tcp::Segment;
 pub(crate) use tcp::{FlowNews, Health, Path, SILENT_BEATS};
+#[cfg(any(test, fuzzing))]
+pub(crate) use tcp::{Segment, fuzz};
 pub(crate) use waiter::{LONGEST_SLEEP, Waiter};

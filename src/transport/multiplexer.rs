@@ -85,6 +85,11 @@ impl<L: Link + ?Sized> Multiplexer<L> {
         self.link.max_payload()
     }
 
+    #[inline]
+    pub(crate) fn crosses_network(&self) -> bool {
+        self.link.crosses_network()
+    }
+
     /// How much of the link's next frame has been read.
     pub(super) fn taken(&self) -> usize {
         self.taken
@@ -99,10 +104,43 @@ impl<L: Link + ?Sized> Multiplexer<L> {
         more: bool,
         pace: &Pace,
     ) -> Result<bool, LinkError> {
+        self.send_by(L::send, header, payload, more, pace)
+    }
+
+    /// The same for [`Link::lend`].
+    pub(crate) fn lend(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        more: bool,
+        pace: &Pace,
+    ) -> Result<bool, LinkError> {
+        self.send_by(L::lend, header, payload, more, pace)
+    }
+
+    /// As [`Link::is_recalling`].
+    pub(crate) fn is_recalling(&self) -> bool {
+        self.link.is_recalling()
+    }
+
+    /// As [`Link::repay`].
+    pub(crate) fn repay(&mut self, memory: &[u8], part: &[u8]) {
+        self.link.repay(memory, part);
+    }
+
+    #[inline(always)]
+    fn send_by(
+        &mut self,
+        send: impl FnOnce(&mut L, &Header, &[u8], bool) -> Result<bool, LinkError>,
+        header: &Header,
+        payload: &[u8],
+        more: bool,
+        pace: &Pace,
+    ) -> Result<bool, LinkError> {
         if !self.may_send(header.channel(), pace)? {
             return Ok(false);
         }
-        if !self.link.send(header, payload, more)? {
+        if !send(&mut self.link, header, payload, more)? {
             if self.link.awaits_acknowledgement() {
                 self.read_acknowledgements(pace)?;
             }

@@ -3,6 +3,7 @@
 
 use super::{
     Links, Multiplexer,
+    link::Link,
     tcp::{POOL_BYTES, Path, Pool, TcpLink},
 };
 use crate::{
@@ -60,7 +61,7 @@ impl Links {
         stream: Option<Arc<DataStream>>,
         card: usize,
     ) {
-        self.tend(peer, |link| link.add_outgoing(stream.map(|stream| stream as _), card));
+        self.tend(peer, |link| link.add_outgoing(stream, card));
     }
 
     /// Lends `work` the TCP link to `peer`, if there is one.
@@ -79,6 +80,11 @@ impl Links {
     pub(crate) fn drain(&self, peer: ProcessId) {
         self.with_tcp(peer, Multiplexer::drain);
         self.wake();
+    }
+
+    /// As [`Link::repay`].
+    pub(crate) fn repay(&self, peer: ProcessId, memory: &[u8], part: &[u8]) {
+        self.tend(peer, |link| link.repay(memory, part));
     }
 
     pub(crate) fn count_heal(&self, peer: ProcessId) {

@@ -1,7 +1,8 @@
-//! Many jobs of mixed calls, with a random fault in each.
+//! Many jobs of mixed calls. Each has resets from its start to its end, a short cut, and a random fault.
 
 use crate::{
-    harness::{Job, all_succeed, given},
+    harness::{Job, Process, all_succeed, clean_command, given},
+    healing::shell,
     recovery::{die, recover},
     reference::input,
     table::{self, Host},
@@ -35,12 +36,54 @@ fn mixed_calls(
     Ok(())
 }
 
+/// Goes on with mixed calls while rank 0 drops a node's packets for a while.
+fn work_through_a_cut(
+    ctx: &HeterParallelContext,
+    group: &HeterParallelContext,
+    rng: &mut Rng,
+) -> Result<()> {
+    let node = ctx.endpoints()[rng.usize(..ctx.world_size())].ip();
+    let line = format!(
+        "nft 'add table ip cut; add chain ip cut input {{ type filter hook input priority 0; }}
+              add rule ip cut input ip saddr {node} drop; add rule ip cut input ip daddr {node} drop'
+         sleep {}; nft delete table ip cut",
+        rng.f32().powi(3)
+    );
+    let cut = (ctx.rank() == 0).then(|| std::thread::spawn(move || shell(&line)));
+    let mut is_over = [false];
+    while !is_over[0] {
+        mixed_calls(ctx, group, rng)?;
+        is_over[0] = cut.as_ref().is_some_and(|cut| cut.is_finished());
+        ctx.broadcast(&mut is_over, 0)?;
+    }
+    cut.into_iter().for_each(|cut| drop(cut.join().unwrap()));
+    Ok(())
+}
+
+/// Gives this thread and the processes that it starts a network of their own.
+#[allow(unsafe_code)]
+fn isolate() {
+    // SAFETY: the call takes no pointer, and changes only this thread's network.
+    assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNET) }, 0, "the soak needs root");
+    shell("ip link set lo up");
+}
+
+/// Resets the connections of one node after another, until it is dropped.
+fn start_resetting() -> Process {
+    let line = "while sleep 0.$((RANDOM % 3))$((RANDOM % 10)); do
+                    ss -Kt state established src 127.0.0.$((RANDOM % 3 + 1)) >/dev/null
+                done";
+    Process::start(clean_command("bash").args(["-c", line]))
+}
+
 fn one_rank(ctx: HeterParallelContext) -> Result<()> {
     let rng = &mut Rng::with_seed(given("SEED").parse().unwrap());
     let (nodes, victim, fault) = draw(rng);
     let ctx = Arc::new(ctx);
     let all: Vec<_> = (0..nodes.len()).collect();
     let group = Arc::new(ctx.group(&all)?);
+    // The victim may strike while others are still in the last of these calls.
+    let early_error = work_through_a_cut(&ctx, &group, rng).err();
     let delay = rng.u64(..30_000);
     let last_round = rng.usize(..4);
     let strike = (ctx.rank() == victim).then(|| {
@@ -63,7 +106,7 @@ fn one_rank(ctx: HeterParallelContext) -> Result<()> {
         }
         _ => mixed_calls(&ctx, &group, rng),
     };
-    let error = (0..).map(round).find_map(Result::err).unwrap();
+    let error = early_error.or_else(|| (0..).map(round).find_map(Result::err)).unwrap();
     let kind = [("abort", ErrorKind::Aborted), ("mismatch", ErrorKind::Mismatch)];
     let kind =
         kind.into_iter().find(|kind| kind.0 == fault).map_or(ErrorKind::RankLost, |kind| kind.1);
@@ -78,9 +121,9 @@ fn one_rank(ctx: HeterParallelContext) -> Result<()> {
 }
 
 #[test]
-#[ignore = "takes minutes: cargo test --test job -- --ignored soak"]
+#[ignore = "takes minutes, and needs root: cargo test --test job -- --ignored soak"]
 fn soak() {
-    let job = Job::of(one_rank).with("TIERCE_PEER_TIMEOUT", 2).with("TIERCE_TIMEOUT", 30);
+    let job = Job::of(one_rank).with("TIERCE_PEER_TIMEOUT", 3).with("TIERCE_TIMEOUT", 30);
     let jobs = given("JOBS").parse().unwrap_or(1000);
     let shared_memory = || std::fs::read_dir("/dev/shm").unwrap().count();
     let before = shared_memory();
@@ -97,7 +140,11 @@ fn soak() {
         let fails = |&seed: &u64| std::panic::catch_unwind(|| one_job(seed)).is_err();
         let lanes: Vec<_> = (0..4)
             .map(|lane| {
-                threads.spawn(move || (lane..jobs).step_by(4).filter(fails).collect::<Vec<_>>())
+                threads.spawn(move || {
+                    isolate();
+                    let _resetter = start_resetting();
+                    (lane..jobs).step_by(4).filter(fails).collect::<Vec<_>>()
+                })
             })
             .collect();
         lanes.into_iter().flat_map(|lane| lane.join().unwrap()).collect()

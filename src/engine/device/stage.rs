@@ -80,8 +80,13 @@ impl Gpu {
                 let mut staging = stage.staging.borrow_mut();
                 let (start, output) = staging.lend();
                 let output_start = stage.bytes(0..1).start + start;
-                let memory =
-                    Memory { input: &[], output, output_start, ready_chunks: stage.landed.get() };
+                let memory = Memory {
+                    input: &[],
+                    output,
+                    output_start,
+                    ready_chunks: stage.landed.get(),
+                    is_lent: false,
+                };
                 let attempt = executor.poll(memory);
                 if stage.finished.replace(executor.finished) < executor.finished {
                     stage.channel.note_progress();

@@ -3,12 +3,12 @@
 use super::{
     frame::Frame,
     state::{Outgoing, State},
-    transfer::{Half, TransferId},
+    transfer::{Half, Send, TransferId},
 };
 use crate::{
     net::LinkError,
     topology::ProcessId,
-    transport::{ChannelId, Links, Multiplexer, Pace},
+    transport::{ChannelId, LOAN_BYTES, Links, Multiplexer, Pace},
 };
 
 /// The most that travels with its label.
@@ -29,6 +29,9 @@ impl Writer<'_> {
     pub fn write(&mut self) -> Result<(), LinkError> {
         if !self.state.peers[self.peer.0].has_output() {
             return Ok(());
+        }
+        if self.link.is_recalling() {
+            self.repay();
         }
         self.flush()?;
         let mut has_room = true;
@@ -66,11 +69,29 @@ impl Writer<'_> {
         Ok(())
     }
 
+    #[cold]
+    fn repay(&mut self) {
+        let sends = self.state.transfers.values().filter_map(|transfer| transfer.send.as_ref());
+        for memory in sends.filter(|send| send.peer == self.peer).filter_map(Send::lent) {
+            self.link.repay(memory, memory);
+        }
+    }
+
     /// The link may hold it back, since `write` ends with a flush.
     #[inline]
     fn send(&mut self, id: TransferId, frame: Frame, payload: &[u8]) -> Result<bool, LinkError> {
-        let header = frame.header(self.state.transfers[id].context, payload.len());
-        let is_taken = self.link.send(&header, payload, true, self.pace)?;
+        let transfer = &mut self.state.transfers[id];
+        let header = frame.header(transfer.context, payload.len());
+        let is_worth_lending = payload.len() >= LOAN_BYTES && self.link.crosses_network();
+        let is_taken =
+            match transfer.send.as_mut().filter(|send| is_worth_lending && send.is_on_host) {
+                Some(send) => {
+                    let is_first = !std::mem::replace(&mut send.has_lent, true);
+                    self.state.peers[self.peer.0].lenders += usize::from(is_first);
+                    self.link.lend(&header, payload, true, self.pace)?
+                }
+                None => self.link.send(&header, payload, true, self.pace)?,
+            };
         if is_taken {
             self.links.count_message_frame(self.peer);
         }

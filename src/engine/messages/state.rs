@@ -42,6 +42,8 @@ pub(super) struct Peer {
     /// The bytes of eager messages to it that have not been cleared, and so may be in its memory.
     pub eager_bytes: usize,
     pub frames_read: u64,
+    /// How many sends have lent payloads to its link.
+    pub lenders: usize,
     /// Whether frames to it may be waiting in the link.
     pub has_backlog: bool,
     pub has_been_sent_to: bool,
@@ -51,7 +53,8 @@ pub(super) struct Peer {
 impl Peer {
     #[inline]
     pub fn has_output(&self) -> bool {
-        self.has_backlog || self.outbox.len() + self.streams.len() + self.flushing.len() > 0
+        self.has_backlog
+            || self.lenders + self.outbox.len() + self.streams.len() + self.flushing.len() > 0
     }
 }
 

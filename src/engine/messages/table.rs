@@ -43,7 +43,14 @@ impl Table {
     /// From here on, nothing touches the transfer's buffers.
     #[inline]
     pub fn remove(&mut self, id: TransferId) -> Transfer {
-        self.state.remove(id).expect("a transfer is removed once")
+        let transfer = self.state.remove(id).expect("a transfer is removed once");
+        if let Some(send) = &transfer.send
+            && let Some(memory) = send.lent()
+        {
+            self.state.peers[send.peer.0].lenders -= 1;
+            self.links.repay(send.peer, memory, memory);
+        }
+        transfer
     }
 
     #[inline]

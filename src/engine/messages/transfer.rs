@@ -63,6 +63,9 @@ pub(crate) struct Send {
     pub(super) sent: usize,
     /// Whether it is among the peer's streams.
     pub(super) is_streaming: bool,
+    /// Whether its window stays for as long as it does, and whether it has lent some of that to the link.
+    pub(super) is_on_host: bool,
+    pub(super) has_lent: bool,
 }
 
 pub(crate) struct Receive {
@@ -112,6 +115,8 @@ impl Send {
             credit: 0,
             sent: 0,
             is_streaming: false,
+            is_on_host: bytes.is_some(),
+            has_lent: false,
         }
     }
 
@@ -124,6 +129,12 @@ impl Send {
         };
         let rest = &bytes[self.sent - start..];
         &rest[..rest.len().min(self.credit.saturating_sub(self.sent))]
+    }
+
+    /// The memory from which it has lent.
+    #[inline]
+    pub(super) fn lent(&self) -> Option<&'static [u8]> {
+        self.window.as_ref().filter(|_| self.has_lent).map(|window| window.bytes)
     }
 
     /// The stage that its frames so far put it in.

@@ -19,8 +19,8 @@ pub(super) struct Notices {
     pub farewell: Option<u32>,
 }
 
-pub(super) struct Inflow {
-    pub stream: Arc<dyn ByteStream>,
+pub(super) struct Inflow<S> {
+    pub stream: Arc<S>,
     /// The pair of cards that it joins.
     pub card: usize,
     pub notices: Notices,
@@ -35,9 +35,9 @@ pub(super) struct Inflow {
     unread: Range<usize>,
 }
 
-impl Inflow {
+impl<S: ByteStream> Inflow<S> {
     /// Only the pages of the inbox that are used take memory.
-    pub fn new(stream: Arc<dyn ByteStream>, card: usize, inbox_bytes: usize) -> Self {
+    pub fn new(stream: Arc<S>, card: usize, inbox_bytes: usize) -> Self {
         Self {
             stream,
             card,
@@ -69,7 +69,7 @@ impl Inflow {
 
     /// Reads on to the next segment with data, if that has come. A system call reads up to `ahead`
     /// bytes. All the payload of the last one must have been read.
-    #[inline]
+    #[inline(always)]
     pub fn listen(&mut self, ahead: usize) {
         while self.early.is_none() {
             if self.unread.len() < SEGMENT_BYTES {
@@ -144,7 +144,7 @@ impl Inflow {
         self.notices.acknowledged = segment.acknowledged;
     }
 
-    #[inline]
+    #[inline(always)]
     fn fill(&mut self, ahead: usize) {
         let kept = self.unread.len();
         let end = ahead.min(self.inbox.len());
@@ -155,9 +155,9 @@ impl Inflow {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn receive(
-    stream: &dyn ByteStream,
+    stream: &impl ByteStream,
     parts: &mut [IoSliceMut],
     is_closed: &mut bool,
     has_spoken: &mut bool,

@@ -14,7 +14,7 @@ use super::{
     writer::Writer,
 };
 use crate::{
-    net::{ByteStream, LinkError},
+    net::{ByteStream, DataStream, LinkError},
     topology::CHUNK_BYTES,
     transport::{ChannelId, Header, frame::BULK_BYTES, link::Link},
 };
@@ -22,6 +22,8 @@ use std::sync::Arc;
 
 /// A flow is silent after so many beats without a byte. A healthy one can miss a single beat.
 pub(crate) const SILENT_BEATS: u32 = 4;
+/// Copying so many bytes takes longer than sending an acknowledgement, or looking for one.
+const WORTH_A_PACKET: usize = 192 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Health {
@@ -36,9 +38,9 @@ pub(crate) enum Health {
     Ended,
 }
 
-pub(crate) struct TcpLink {
-    pub(in crate::transport) reader: Reader,
-    pub(in crate::transport) sender: Sender,
+pub(crate) struct TcpLink<S = DataStream> {
+    pub(in crate::transport) reader: Reader<S>,
+    pub(in crate::transport) sender: Sender<S>,
     generation: u64,
     /// Why no new connection will come. What the flows still hold can be read.
     end: Option<LinkError>,
@@ -55,9 +57,9 @@ pub(crate) struct TcpLink {
     bulk_channel: Option<ChannelId>,
 }
 
-impl TcpLink {
+impl<S: ByteStream> TcpLink<S> {
     pub(in crate::transport) fn new(
-        first: Arc<dyn ByteStream>,
+        first: Arc<S>,
         path: Path,
         crew: Arc<Crew>,
         pool: Arc<Pool>,
@@ -84,7 +86,7 @@ impl TcpLink {
     }
 
     /// Begins a later generation.
-    pub(in crate::transport) fn reconnect(&mut self, first: Arc<dyn ByteStream>, path: Path) {
+    pub(in crate::transport) fn reconnect(&mut self, first: Arc<S>, path: Path) {
         self.hear();
         self.generation = path.generation;
         self.has_answered = false;
@@ -95,16 +97,12 @@ impl TcpLink {
     }
 
     /// Takes a further flow of this generation, on which the peer will send.
-    pub(in crate::transport) fn add_incoming(&mut self, stream: Arc<dyn ByteStream>, card: usize) {
+    pub(in crate::transport) fn add_incoming(&mut self, stream: Arc<S>, card: usize) {
         self.reader.add(stream, card);
     }
 
     /// Answers a request for a further flow, with `None` if that could not be opened.
-    pub(in crate::transport) fn add_outgoing(
-        &mut self,
-        stream: Option<Arc<dyn ByteStream>>,
-        card: usize,
-    ) {
+    pub(in crate::transport) fn add_outgoing(&mut self, stream: Option<Arc<S>>, card: usize) {
         self.sender.writer.add(card, stream);
     }
 
@@ -183,16 +181,16 @@ impl TcpLink {
         }
     }
 
-    /// Gives back what the journal has borrowed, as far as the peer allows. Returns false if that is
-    /// nothing, and nothing was read.
+    /// Gives the journal's blocks back to the pool, as far as the peer allows. Returns false if it had
+    /// none, and so has read nothing.
     pub(in crate::transport) fn reclaim(&mut self) -> bool {
-        let has_borrowed = self.sender.has_borrowed();
-        if has_borrowed {
+        let holds_blocks = self.sender.journal.holds_pooled_blocks();
+        if holds_blocks {
             self.reader.listen();
             self.hear();
             self.sender.query(self.reader.received());
         }
-        has_borrowed
+        holds_blocks
     }
 
     fn has_read_all(&self) -> bool {
@@ -244,32 +242,17 @@ impl TcpLink {
         }
     }
 
-    /// Returns how far this end has read.
-    #[inline]
-    fn prepare_to_write(&mut self) -> u32 {
-        if self.sender.is_resuming() {
-            self.reader.listen();
-        }
-        self.hear();
-        self.reader.received()
-    }
-}
-
-impl Link for TcpLink {
-    fn max_payload(&self) -> usize {
-        CHUNK_BYTES
-    }
-
-    #[inline]
-    fn crosses_network(&self) -> bool {
-        true
-    }
-
-    #[inline]
-    fn send(&mut self, header: &Header, payload: &[u8], more: bool) -> Result<bool, LinkError> {
+    #[inline(always)]
+    fn take(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        more: bool,
+        is_lent: bool,
+    ) -> Result<bool, LinkError> {
         let received = self.prepare_to_write();
         self.check_writable()?;
-        if !self.sender.send(header, payload, received) {
+        if !self.sender.send(header, payload, is_lent, received) {
             return Ok(false);
         }
         if payload.len() >= BULK_BYTES {
@@ -281,6 +264,62 @@ impl Link for TcpLink {
             self.sender.flush(received);
         }
         Ok(true)
+    }
+
+    /// Returns how far this end has read.
+    #[inline]
+    fn prepare_to_write(&mut self) -> u32 {
+        if self.sender.is_resuming() {
+            self.reader.listen();
+        }
+        self.hear();
+        self.reader.received()
+    }
+}
+
+impl<S: ByteStream> Link for TcpLink<S> {
+    fn max_payload(&self) -> usize {
+        CHUNK_BYTES
+    }
+
+    #[inline]
+    fn crosses_network(&self) -> bool {
+        true
+    }
+
+    #[inline]
+    fn send(&mut self, header: &Header, payload: &[u8], more: bool) -> Result<bool, LinkError> {
+        self.take(header, payload, more, false)
+    }
+
+    fn lend(&mut self, header: &Header, payload: &[u8], more: bool) -> Result<bool, LinkError> {
+        self.take(header, payload, more, true)
+    }
+
+    fn is_lent(&mut self, part: &[u8]) -> bool {
+        self.hear();
+        self.sender.journal.has_loan_in(part)
+    }
+
+    fn is_recalling(&self) -> bool {
+        self.sender.is_recalling()
+    }
+
+    /// The peer is likely to be about to acknowledge, the oldest frames first, and to want the same.
+    fn repay(&mut self, memory: &[u8], part: &[u8]) {
+        if self.is_lent(part) {
+            self.sender.acknowledge_after(WORTH_A_PACKET, self.reader.received());
+            self.notify();
+        }
+        while self.is_lent(part) {
+            if self.sender.journal.unacknowledged() >= WORTH_A_PACKET {
+                self.reader.listen();
+                self.hear();
+            }
+            if !self.sender.journal.repay_one(memory, part) {
+                break;
+            }
+        }
     }
 
     #[inline]
@@ -335,7 +374,8 @@ impl Link for TcpLink {
     #[inline]
     fn pop(&mut self) {
         self.reader.pop();
-        self.sender.acknowledge_if_due(self.reader.received());
+        let period = self.sender.journal.acknowledgement_period();
+        self.sender.acknowledge_after(period, self.reader.received());
         self.notify();
     }
 }

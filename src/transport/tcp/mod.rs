@@ -5,6 +5,8 @@
 //! their positions. If a flow fails, a new connection replaces them all, and nothing is lost.
 
 mod crew;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod inflow;
 mod journal;
 mod link;

@@ -58,8 +58,8 @@ impl Progress {
     }
 }
 
-pub(in crate::transport) struct Reader {
-    flows: Vec<Inflow>,
+pub(in crate::transport) struct Reader<S> {
+    flows: Vec<Inflow<S>>,
     crew: Arc<Crew>,
     progress: Progress,
     /// The flow of the latest segment.
@@ -72,8 +72,8 @@ pub(in crate::transport) struct Reader {
     is_exhausted: bool,
 }
 
-impl Reader {
-    pub(super) fn new(first: Arc<dyn ByteStream>, card: usize, crew: Arc<Crew>) -> Self {
+impl<S: ByteStream> Reader<S> {
+    pub(super) fn new(first: Arc<S>, card: usize, crew: Arc<Crew>) -> Self {
         Self {
             flows: vec![Inflow::new(first, card, SEGMENT_BYTES + CHUNK_BYTES)],
             crew,
@@ -86,12 +86,12 @@ impl Reader {
     }
 
     /// Drops every flow, and goes on with this one from what has been [`received`](Self::received).
-    pub(super) fn reconnect(&mut self, first: Arc<dyn ByteStream>, card: usize) {
+    pub(super) fn reconnect(&mut self, first: Arc<S>, card: usize) {
         self.progress.rewind();
         *self = Self { progress: self.progress, ..Self::new(first, card, self.crew.clone()) };
     }
 
-    pub(super) fn add(&mut self, stream: Arc<dyn ByteStream>, card: usize) {
+    pub(super) fn add(&mut self, stream: Arc<S>, card: usize) {
         self.flows.push(Inflow::new(stream, card, PEEK_BYTES));
     }
 
@@ -135,7 +135,7 @@ impl Reader {
         Some(placed)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn peek(&mut self) -> Option<Header> {
         if self.progress.head.is_none() && self.next_segment() {
             self.is_streaming = self.progress.left + self.progress.untaken > READ_AHEAD_BYTES;
@@ -181,6 +181,7 @@ impl Reader {
     }
 
     /// Reads the notices that no frame is in front of.
+    #[inline(never)]
     pub(super) fn listen(&mut self) {
         for (index, flow) in self.flows.iter_mut().enumerate() {
             if index != self.current || self.progress.left == 0 {
@@ -220,7 +221,7 @@ impl Reader {
     }
 
     /// Moves on to the next segment. Returns false if that has not come.
-    #[inline]
+    #[inline(always)]
     fn next_segment(&mut self) -> bool {
         let ahead = if self.is_streaming { PEEK_BYTES } else { READ_AHEAD_BYTES };
         // The writer deals in turn, so the flow after the last one is the likeliest.

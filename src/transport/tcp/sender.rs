@@ -31,9 +31,9 @@ enum Farewell {
     Sent,
 }
 
-pub(in crate::transport) struct Sender {
-    pub writer: Writer,
-    journal: Journal,
+pub(in crate::transport) struct Sender<S> {
+    pub writer: Writer<S>,
+    pub(super) journal: Journal,
     state: State,
     /// The first frame that the flows have not taken whole, and how much of its payload they have.
     next_frame: u64,
@@ -50,8 +50,8 @@ pub(in crate::transport) struct Sender {
     farewell: Farewell,
 }
 
-impl Sender {
-    pub(super) fn new(writer: Writer, journal: Journal) -> Self {
+impl<S: ByteStream> Sender<S> {
+    pub(super) fn new(writer: Writer<S>, journal: Journal) -> Self {
         Self {
             writer,
             journal,
@@ -67,7 +67,7 @@ impl Sender {
         }
     }
 
-    pub(super) fn reconnect(&mut self, first: Arc<dyn ByteStream>, path: Path) {
+    pub(super) fn reconnect(&mut self, first: Arc<S>, path: Path) {
         self.writer.reconnect(first, path);
         self.state = if self.is_acknowledged() { State::Sending } else { State::Resuming };
         self.has_backlog &= self.state == State::Resuming;
@@ -95,12 +95,13 @@ impl Sender {
 
     /// Whether the peer has read every frame.
     pub(super) fn is_acknowledged(&self) -> bool {
-        self.journal.acknowledged() == self.journal.end()
+        self.journal.unacknowledged() == 0
     }
 
-    /// Whether the journal holds blocks that other links could use.
-    pub(super) fn has_borrowed(&self) -> bool {
-        self.journal.has_borrowed()
+    /// Whether a frame that has to be sent again is a loan.
+    #[inline]
+    pub(super) fn is_recalling(&self) -> bool {
+        self.journal.has_loan_from(self.next_frame)
     }
 
     /// Whether a frame was refused, and only an acknowledgement can make room for it.
@@ -139,7 +140,13 @@ impl Sender {
 
     /// As [`Link::send`](crate::transport::link::Link::send). `received` is acknowledged with it.
     #[inline]
-    pub(super) fn send(&mut self, header: &Header, payload: &[u8], received: u32) -> bool {
+    pub(super) fn send(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        is_lent: bool,
+        received: u32,
+    ) -> bool {
         if self.farewell != Farewell::Unwanted || !self.catch_up(received) {
             return false;
         }
@@ -153,7 +160,7 @@ impl Sender {
         // A write that fails may have sent some of the frame, so the journal must have it.
         let Some(dealt) = self.check(written).unwrap_or(Some(0)) else { return false };
         // The copy comes second, so that the peer can begin, and while the payload is in the cache.
-        self.journal.push(header, payload);
+        self.journal.push(header, payload, is_lent && dealt == payload.len() && dealt > 0);
         self.refused = None;
         self.has_backlog = true;
         if self.state == State::Sending {
@@ -163,7 +170,7 @@ impl Sender {
     }
 
     /// Returns true once the sockets have taken every frame.
-    #[inline]
+    #[inline(always)]
     pub(super) fn flush(&mut self, received: u32) -> bool {
         if self.next_frame < self.journal.end() {
             self.catch_up(received);
@@ -175,11 +182,10 @@ impl Sender {
         !self.has_backlog && self.next_frame == self.journal.end() || self.is_acknowledged()
     }
 
-    /// Has the peer told how far this end has read, once that is worth a packet.
+    /// Has the peer told how far this end has read, if that is so many bytes further than it knows.
     #[inline]
-    pub(super) fn acknowledge_if_due(&mut self, received: u32) {
-        let untold = received.wrapping_sub(self.writer.acknowledged()) as usize;
-        if untold >= self.journal.acknowledgement_period() {
+    pub(super) fn acknowledge_after(&mut self, bytes: usize, received: u32) {
+        if received.wrapping_sub(self.writer.acknowledged()) as usize >= bytes {
             self.owe_beat();
         }
     }
@@ -256,6 +262,9 @@ impl Sender {
     #[inline]
     fn catch_up(&mut self, received: u32) -> bool {
         while self.state == State::Sending && self.next_frame < self.journal.end() {
+            if self.is_recalling() {
+                return false;
+            }
             let (header, payload) = self.journal.frame(self.next_frame);
             let len = payload.len();
             let rest = &payload[self.dealt..];

@@ -122,10 +122,11 @@ fn frames(rng: &mut Rng) -> Vec<Frame> {
 
 /// A process, with the part of its control thread that serves one link.
 struct Process {
-    link: TcpLink,
+    link: TcpLink<End>,
     news: mpsc::Receiver<FlowNews>,
     frames: Vec<Frame>,
     sent: usize,
+    lent: VecDeque<Vec<u8>>,
     received: usize,
     /// The payload of the frame that is arriving, and how much of it has.
     room: Vec<u8>,
@@ -145,9 +146,23 @@ impl Process {
         }
     }
 
-    fn send(&mut self, more: bool) {
+    fn send(&mut self, more: bool, lends: bool) {
         if let Some((header, payload)) = self.frames.get(self.sent) {
-            self.sent += usize::from(self.link.send(header, payload, more).unwrap());
+            let is_taken = if lends {
+                self.lent.push_back(payload.to_vec());
+                self.link.lend(header, &self.lent[self.lent.len() - 1], more)
+            } else {
+                self.link.send(header, payload, more)
+            };
+            self.sent += usize::from(is_taken.unwrap());
+        }
+    }
+
+    /// Uses the oldest buffer that it has lent for something else.
+    fn take_back(&mut self) {
+        if let Some(mut buffer) = self.lent.pop_front() {
+            self.link.repay(&buffer, &buffer);
+            buffer.fill(0);
         }
     }
 
@@ -190,6 +205,7 @@ impl Simulation {
                 news,
                 frames: frames(&mut rng),
                 sent: 0,
+                lent: VecDeque::new(),
                 received: 0,
                 room: Vec::new(),
                 filled: 0,
@@ -247,7 +263,8 @@ impl Simulation {
                     own.link.add_outgoing(Some(outgoing), card);
                 }
             }
-            18..28 => own.send(rng.bool()),
+            18..27 => own.send(rng.bool(), rng.u8(..4) == 0),
+            27 if own.link.is_recalling() || rng.u8(..4) == 0 => own.take_back(),
             28..34 if !own.link.has_peer_left() => _ = own.link.flush().unwrap(),
             34..55 if own.received < other.frames.len() => {
                 own.receive(other.frames[own.received], rng.bool())

@@ -155,6 +155,8 @@ struct Route {
     round_trip: Duration,
     /// The process's busy links, with this one.
     links: u32,
+    /// What it lets through at once, early on.
+    burst_bytes: u64,
 }
 
 const BUFFER_BYTES: usize = 4 << 20;
@@ -163,6 +165,7 @@ const LAN: Route = Route {
     flow_rate: f64::INFINITY,
     round_trip: Duration::from_micros(200),
     links: 1,
+    burst_bytes: 0,
 };
 
 impl Route {
@@ -171,7 +174,6 @@ impl Route {
         let (path, news) = path(1);
         let mut tuner = Tuner::new(path, true);
         let period = Duration::from_millis(4);
-        let mut taken_bytes = 0;
         let mut open_flows = 1;
         let mut trials = 0;
         for tick in 1..=seconds * 250 {
@@ -179,14 +181,14 @@ impl Route {
             // Flows that wait for each other do not reach the sum of their rates.
             let efficiency = if tuner.flows() > 1 { 0.58 } else { 1.0 };
             let rate = self.link_rate.min(flow_rate * tuner.flows() as f64 * efficiency);
-            let delivered_bytes = (rate * period.as_secs_f64()) as u64;
-            taken_bytes += delivered_bytes;
+            let burst_bytes = if tick == 10 { self.burst_bytes } else { 0 };
+            let delivered_bytes = (rate * period.as_secs_f64()) as u64 + burst_bytes;
             let sample = Sample {
                 delivered_bytes,
                 busy: period,
                 elapsed: period,
                 process_busy: period * tick * self.links,
-                taken_bytes,
+                has_drained: true,
                 round_trip: self.round_trip,
                 buffer_bytes: BUFFER_BYTES,
                 has_lost: false,
@@ -216,6 +218,11 @@ fn a_full_link_keeps_one_flow_and_is_tried_ever_more_seldom() {
 fn capped_flows_grow_until_they_fill_the_link() {
     assert_eq!(Route { flow_rate: LAN.link_rate / 2.0, ..LAN }.tuned(1).0.flows(), 4);
     assert_eq!(Route { flow_rate: LAN.link_rate / 8.0, ..LAN }.tuned(1).0.flows(), 16);
+}
+
+#[test]
+fn an_early_burst_does_not_hide_a_cap() {
+    assert_eq!(Route { flow_rate: 6e6, burst_bytes: 500_000, ..LAN }.tuned(1).0.flows(), 32);
 }
 
 #[test]

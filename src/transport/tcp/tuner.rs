@@ -77,7 +77,8 @@ pub(super) struct Sample {
     pub elapsed: Duration,
     /// The rest cover the link's whole life. This is the busy time of all the process's links.
     pub process_busy: Duration,
-    pub taken_bytes: u64,
+    /// Whether each flow has delivered all that it had taken when the last flows had opened.
+    pub has_drained: bool,
     pub round_trip: Duration,
     /// The largest of the flows' send buffers.
     pub buffer_bytes: usize,
@@ -98,8 +99,8 @@ enum Phase {
     Fresh,
     /// Flows have been asked for.
     Opening,
-    /// The bytes up to this one were dealt under an earlier setting, and are still on their way.
-    Draining(u64),
+    /// Bytes that were dealt under an earlier setting are still on their way, and hold up the reader.
+    Draining,
     /// New flows take a few round trips to reach their rate.
     Starting,
     Measuring,
@@ -120,7 +121,6 @@ pub(super) struct Tuner {
     unanswered: usize,
     rest: Duration,
     next_sample: Option<Instant>,
-    delivered_bytes: u64,
     /// Since the phase began.
     phase_bytes: u64,
     phase_busy: Duration,
@@ -153,7 +153,6 @@ impl Tuner {
             unanswered: 0,
             rest: FIRST_REST,
             next_sample: None,
-            delivered_bytes: 0,
             phase_bytes: 0,
             phase_busy: Duration::ZERO,
             phase_time: Duration::ZERO,
@@ -202,6 +201,10 @@ impl Tuner {
         self.setting.expects_loss
     }
 
+    pub fn is_opening(&self) -> bool {
+        matches!(self.phase, Phase::Opening)
+    }
+
     /// Whether there is anything to decide.
     #[inline]
     pub fn is_watching(&self) -> bool {
@@ -233,7 +236,6 @@ impl Tuner {
 
     /// Every sample must pass through here.
     pub fn accumulate(&mut self, sample: &Sample) {
-        self.delivered_bytes += sample.delivered_bytes;
         self.phase_bytes += sample.delivered_bytes;
         self.phase_busy += sample.busy;
         self.process_busy = sample.process_busy;
@@ -247,13 +249,11 @@ impl Tuner {
         let is_measured = self.phase_busy >= MEASURING_TIME.max(trips);
         match self.phase {
             Phase::Fresh => self.use_flows(self.path.cards),
-            Phase::Opening if self.unanswered == 0 => {
-                self.enter(Phase::Draining(latest.taken_bytes))
-            }
-            Phase::Draining(end) if self.delivered_bytes >= end => self.enter(Phase::Starting),
+            Phase::Opening if self.unanswered == 0 => self.enter(Phase::Draining),
+            Phase::Draining if latest.has_drained => self.enter(Phase::Starting),
             Phase::Starting | Phase::Measuring if is_measured && self.has_outgrown(&latest) => {
                 self.size_segments();
-                self.note_flow_rate();
+                self.note_flow_rate(self.rate());
                 self.incumbent = None;
                 self.use_flows(self.more_flows());
                 (self.path.tell)(FlowNews::Outgrown { flows: self.wanted_flows });
@@ -312,11 +312,13 @@ impl Tuner {
             && in_flight >= FULL_BUFFER * latest.buffer_bytes as f64
     }
 
-    /// Returns true if each flow has carried nearly the most that one ever has.
-    fn note_flow_rate(&mut self) -> bool {
-        let flow_rate = self.rate() / self.setting.flows as f64;
-        self.best_flow_rate = self.best_flow_rate.max(flow_rate);
-        flow_rate >= NEAR_BEST * self.best_flow_rate
+    fn note_flow_rate(&mut self, rate: f64) {
+        self.best_flow_rate = self.best_flow_rate.max(rate / self.setting.flows as f64);
+    }
+
+    /// Whether at this rate each flow carries nearly the most that one ever has.
+    fn is_near_best(&self, rate: f64) -> bool {
+        rate / self.setting.flows as f64 >= NEAR_BEST * self.best_flow_rate
     }
 
     fn size_segments(&mut self) {
@@ -329,7 +331,10 @@ impl Tuner {
         let rate = self.rate();
         self.measured += self.phase_busy;
         self.size_segments();
-        let is_near_best = self.note_flow_rate();
+        // One measurement alone may have caught a burst, which no later one would come near.
+        let lasting = if self.incumbent.is_some() { rate } else { rate.min(self.last_rate) };
+        self.note_flow_rate(lasting);
+        let is_near_best = self.is_near_best(rate);
         let is_worth_a_trial = match self.incumbent.take() {
             Some((incumbent, rate_before)) => {
                 if !self.end_trial(incumbent, rate_before, rate) {
@@ -339,7 +344,7 @@ impl Tuner {
                 if rate >= PROMISING_GAIN * rate_before {
                     self.best_flow_rate = rate / self.setting.flows as f64;
                 }
-                self.note_flow_rate()
+                self.is_near_best(rate)
             }
             None => self.is_held_back(rate, round_trip, is_near_best),
         };

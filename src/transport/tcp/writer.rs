@@ -26,8 +26,8 @@ const BATCH_BYTES: usize = 32 << 10;
 /// The kernel counts busy time in ticks of its clock, of up to this length.
 const KERNEL_TICK: Duration = Duration::from_millis(4);
 
-struct Outflow {
-    stream: Arc<dyn ByteStream>,
+struct Outflow<S> {
+    stream: Arc<S>,
     backlog: Vec<u8>,
     /// How much of the backlog has been written.
     written: usize,
@@ -35,19 +35,24 @@ struct Outflow {
     acknowledged: u32,
     /// Whether it has taken a segment since the last beat.
     has_spoken: bool,
+    /// The bytes of all its segments, and that count when the link's last flows had opened.
+    taken_bytes: u64,
+    earlier_bytes: u64,
     /// As they were at the last sample.
     sampled: Statistics,
 }
 
-impl Outflow {
+impl<S: ByteStream> Outflow<S> {
     /// Only the pages of the backlog that are used take memory.
-    fn new(stream: Arc<dyn ByteStream>) -> Self {
+    fn new(stream: Arc<S>) -> Self {
         Self {
             stream,
             backlog: Vec::with_capacity(BATCH_BYTES + SEGMENT_BYTES + CHUNK_BYTES),
             written: 0,
             acknowledged: 0,
             has_spoken: false,
+            taken_bytes: 0,
+            earlier_bytes: 0,
             sampled: Statistics::default(),
         }
     }
@@ -76,9 +81,10 @@ impl Outflow {
         self.backlog.extend_from_slice(&payload[written.saturating_sub(SEGMENT_BYTES)..]);
         self.acknowledged = segment.acknowledged;
         self.has_spoken = true;
+        self.taken_bytes += (SEGMENT_BYTES + payload.len()) as u64;
     }
 
-    #[inline]
+    #[inline(always)]
     fn flush(&mut self) -> Result<bool, Closed> {
         if !self.backlog.is_empty() {
             self.advance(self.stream.write(&[IoSlice::new(&self.backlog[self.written..])], false)?);
@@ -96,15 +102,13 @@ impl Outflow {
     }
 }
 
-pub(in crate::transport) struct Writer {
-    flows: Vec<Outflow>,
+pub(in crate::transport) struct Writer<S> {
+    flows: Vec<Outflow<S>>,
     tuner: Tuner,
     crew: Arc<Crew>,
     /// The flow that is offered the next segment first.
     turn: usize,
-    /// All the bytes of the segments with data that these flows have taken.
-    taken_bytes: u64,
-    /// That count when the sockets were last found to hold nothing unsent.
+    /// The bytes that the flows had taken when their sockets were last found to hold nothing unsent.
     nudged_bytes: u64,
     /// Whether a wait for the sockets to empty has changed their limits on unsent bytes.
     is_emptying: bool,
@@ -113,14 +117,13 @@ pub(in crate::transport) struct Writer {
     sampled_at: Instant,
 }
 
-impl Writer {
-    pub(super) fn new(first: Arc<dyn ByteStream>, path: Path, crew: Arc<Crew>) -> Self {
+impl<S: ByteStream> Writer<S> {
+    pub(super) fn new(first: Arc<S>, path: Path, crew: Arc<Crew>) -> Self {
         Self {
             tuner: Tuner::new(path, first.is_remote()),
             flows: vec![Outflow::new(first)],
             crew,
             turn: 0,
-            taken_bytes: 0,
             nudged_bytes: 0,
             is_emptying: false,
             traffic: (0, Duration::ZERO),
@@ -129,16 +132,15 @@ impl Writer {
     }
 
     /// Drops every flow for this one, and asks for as many as were in use.
-    pub(super) fn reconnect(&mut self, first: Arc<dyn ByteStream>, path: Path) {
+    pub(super) fn reconnect(&mut self, first: Arc<S>, path: Path) {
         self.flows = vec![Outflow::new(first)];
-        self.taken_bytes = 0;
         self.nudged_bytes = 0;
         self.tuner.reconnect(path);
         self.configure();
     }
 
     /// Answers a request for a flow between these cards, with `None` if that could not be opened.
-    pub(super) fn add(&mut self, card: usize, stream: Option<Arc<dyn ByteStream>>) {
+    pub(super) fn add(&mut self, card: usize, stream: Option<Arc<S>>) {
         if stream.is_none() {
             self.tuner.note_failure(card);
         }
@@ -181,7 +183,6 @@ impl Writer {
         let batch_bytes = self.flows[0].backlog.len() + SEGMENT_BYTES + payload.len();
         if payload.len() <= COALESCED_BYTES && batch_bytes <= BATCH_BYTES {
             self.flows[0].append(segment, payload);
-            self.count(payload);
             return Ok(Some(payload.len()));
         }
         if self.is_emptying {
@@ -193,7 +194,7 @@ impl Writer {
         self.deal(segment, payload)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn flush(&mut self) -> Result<bool, Closed> {
         let mut is_flushed = true;
         for flow in &mut self.flows {
@@ -203,8 +204,8 @@ impl Writer {
     }
 
     /// The flow that carries the notices.
-    pub(super) fn first(&self) -> &dyn ByteStream {
-        &*self.flows[0].stream
+    pub(super) fn first(&self) -> &S {
+        &self.flows[0].stream
     }
 
     pub(super) fn flush_first(&mut self) -> Result<bool, Closed> {
@@ -246,19 +247,15 @@ impl Writer {
 
     /// Has each flow try again to send what its socket holds. Returns false if none holds anything.
     pub fn nudge(&mut self) -> bool {
-        if self.nudged_bytes == self.taken_bytes {
+        let taken_bytes = self.flows.iter().map(|flow| flow.taken_bytes).sum();
+        if self.nudged_bytes == taken_bytes {
             return false;
         }
         let holding = self.flows.iter().filter(|flow| flow.stream.nudge()).count();
         if holding == 0 {
-            self.nudged_bytes = self.taken_bytes;
+            self.nudged_bytes = taken_bytes;
         }
         holding > 0
-    }
-
-    #[inline]
-    fn count(&mut self, payload: &[u8]) {
-        self.taken_bytes += (SEGMENT_BYTES + payload.len()) as u64;
     }
 
     /// Offers segments to the flows in turn, until none has room. Returns how much of `payload` they
@@ -280,7 +277,6 @@ impl Writer {
             let segment = whole.part(dealt.unwrap_or(0), part.len());
             self.turn = (self.turn + 1) % flows;
             if self.flows[self.turn].offer(&segment, part, flows > 1)? {
-                self.count(part);
                 dealt = Some(dealt.unwrap_or(0) + part.len());
                 refusals = 0;
             } else {
@@ -306,7 +302,6 @@ impl Writer {
         let part_bytes = payload.len().div_ceil(threads);
         for (index, part) in payload.chunks(part_bytes).enumerate() {
             segments.push((whole.part(index * part_bytes, part.len()).shared(), part));
-            self.count(part);
             self.turn = (self.turn + 1) % flows;
         }
         let (before, after) = self.flows[..flows].split_at_mut(first);
@@ -335,7 +330,7 @@ impl Writer {
     fn sample(&mut self) -> Sample {
         let now = Instant::now();
         let elapsed = now - std::mem::replace(&mut self.sampled_at, now);
-        let mut sample = Sample { taken_bytes: self.taken_bytes, elapsed, ..Sample::default() };
+        let mut sample = Sample { has_drained: true, elapsed, ..Sample::default() };
         for flow in &mut self.flows {
             let now = flow.stream.statistics();
             let before = std::mem::replace(&mut flow.sampled, now);
@@ -343,6 +338,10 @@ impl Writer {
                 now.acknowledged_bytes.saturating_sub(before.acknowledged_bytes);
             sample.busy = sample.busy.max(now.busy.saturating_sub(before.busy));
             sample.buffer_bytes = sample.buffer_bytes.max(now.buffer_bytes);
+            if self.tuner.is_opening() {
+                flow.earlier_bytes = flow.taken_bytes;
+            }
+            sample.has_drained &= now.acknowledged_bytes >= flow.earlier_bytes;
             sample.has_lost |= now.retransmissions > 0;
         }
         sample.round_trip = self.flows[0].sampled.least_round_trip.unwrap_or_default();
