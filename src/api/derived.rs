@@ -2,7 +2,7 @@
 
 use super::{context::HeterParallelContext, lineage::Lineage};
 use crate::{
-    control::{Fate, Shrink, Step},
+    control::{Fate, Shrink, ShrinkStep},
     engine::Context,
     error::{Error, ErrorKind, Result, listed},
     topology::ProcessId,
@@ -68,15 +68,15 @@ impl HeterParallelContext {
         loop {
             let fates = self.fates();
             let survivors = match shrink.step(self.rank(), &fates) {
-                Step::Meet(survivors) => survivors,
-                Step::GivenUp => {
+                ShrinkStep::Meet(survivors) => survivors,
+                ShrinkStep::GivenUp => {
                     let me = self.inner.rank();
                     return Err(refusal(
                         &fates,
                         format!("the others have given up {me}, which is this one"),
                     ));
                 }
-                Step::Outnumbered(survivors) => {
+                ShrinkStep::Outnumbered(survivors) => {
                     let problem = format!(
                         "only ranks [{}] of {} are in reach, and the others may have gone on without them",
                         listed(survivors),
@@ -84,9 +84,9 @@ impl HeterParallelContext {
                     );
                     return Err(refusal(&fates, problem));
                 }
-                step @ (Step::AwaitNews | Step::AwaitLease) => {
+                step @ (ShrinkStep::AwaitNews | ShrinkStep::AwaitLease) => {
                     let is_late = |(_, at): &mut (_, Instant)| {
-                        step == Step::AwaitNews && at.elapsed() > NEWS_DELAY
+                        step == ShrinkStep::AwaitNews && at.elapsed() > NEWS_DELAY
                     };
                     if let Some((error, _)) = failure.take_if(is_late) {
                         return Err(error);

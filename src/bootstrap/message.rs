@@ -7,7 +7,10 @@ use crate::{
     topology::{Endpoint, ProcessId, Rank},
 };
 use serde::{Deserialize, Serialize};
-use std::{net::SocketAddr, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 /// What a connection is for: its first message, once it has proved the token.
 #[derive(Debug, Serialize, Deserialize)]
@@ -160,6 +163,8 @@ pub(crate) struct Peer {
     pub inner_address: Option<SocketAddr>,
     /// Whether rank 0 could not connect to it, as when it is behind NAT. It then makes its connections itself.
     pub is_hidden: bool,
+    /// The nodes that could not call its node, though it could call them.
+    pub blocked_callers: Vec<IpAddr>,
     /// For rank 0, another address at which ranks have reached it, if its own is only a guess.
     pub forwarded_from: Option<SocketAddr>,
     /// Sites are numbered in the order of their first ranks.
@@ -179,6 +184,7 @@ impl Peer {
             more_cards: Vec::new(),
             inner_address: None,
             is_hidden: false,
+            blocked_callers: Vec::new(),
             forwarded_from: None,
             site: 0,
             memory_domain: 0,
@@ -193,7 +199,8 @@ impl Peer {
     }
 
     pub(crate) fn is_reached_from(&self, other: &Self) -> bool {
-        !self.is_hidden || self.address.ip() == other.address.ip()
+        let caller = other.address.ip();
+        caller == self.address.ip() || !self.is_hidden && !self.blocked_callers.contains(&caller)
     }
 
     /// The address at which `caller` should call this process's card.

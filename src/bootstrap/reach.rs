@@ -51,8 +51,9 @@ fn is_own_fault(cause: &io::Error) -> bool {
     matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS))
 }
 
-/// Rank 0's part. It marks the nodes that it cannot call as hidden. It fails if two nodes have not
-/// connected either way by the deadline. Each node's first rank stands for it.
+/// Rank 0's part. It marks the nodes that it cannot call as hidden, and notes the pairs that connect
+/// only one way. It fails if two nodes have not connected either way by the deadline. Each node's first
+/// rank stands for it.
 pub(super) async fn check_reach<'a>(
     peers: &mut [Peer],
     socket_of: impl Fn(Rank) -> &'a Socket,
@@ -70,19 +71,22 @@ pub(super) async fn check_reach<'a>(
 
     let hidden = nodes.iter().filter(|&&rank| peers[rank].is_hidden);
     let mut calls: Vec<_> = hidden.map(|&rank| (rank, 0)).collect();
-    for (place, &later) in nodes.iter().enumerate() {
-        let is_hidden = |&&earlier: &&usize| peers[earlier].is_hidden;
-        let (hidden, open): (Vec<_>, Vec<_>) = nodes[..place].iter().partition(is_hidden);
-        calls.extend(open.into_iter().map(|earlier| (later, earlier)));
-        calls.extend(hidden.into_iter().map(|earlier| (earlier, later)));
+    for &from in &nodes {
+        let is_callable =
+            |&&to: &&usize| to != from && (peers[from].is_hidden || !peers[to].is_hidden);
+        calls.extend(nodes.iter().filter(is_callable).map(|&to| (from, to)));
     }
     for round in 0.. {
         let failed = try_calls(&calls, peers, &socket_of, patience).await;
         let is_tried_back = round > 0;
-        calls = failed.iter().flat_map(|&(from, to)| [(from, to), (to, from)]).collect();
-        calls.retain(|call| {
-            !is_tried_back || failed.contains(call) && failed.contains(&(call.1, call.0))
-        });
+        calls.clear();
+        for &(from, to) in &failed {
+            if is_tried_back && !failed.contains(&(to, from)) {
+                mark_blocked(peers, from, to);
+            } else {
+                calls.extend([(from, to), (to, from)]);
+            }
+        }
         calls.sort_unstable();
         calls.dedup();
         let Some(&(first, second)) = calls.first() else { break };
@@ -118,6 +122,14 @@ async fn mark_hidden(peers: &mut [Peer], nodes: &[usize], patience: Duration) {
                 peer.address
             );
         }
+    }
+}
+
+fn mark_blocked(peers: &mut [Peer], from: usize, to: usize) {
+    let [caller, called] = [from, to].map(|rank| peers[rank].address.ip());
+    log_aside!(INFO, "{caller} cannot call {called}, so their calls will go the other way");
+    for peer in peers.iter_mut().filter(|peer| peer.address.ip() == called) {
+        peer.blocked_callers.push(caller);
     }
 }
 

@@ -140,6 +140,7 @@ impl Root {
                 more_cards,
                 inner_address: applicant.inner_address,
                 is_hidden: false,
+                blocked_callers: Vec::new(),
                 forwarded_from: if applicant.rank.0 == 0 {
                     self.forwarding_address()
                 } else {

@@ -1,13 +1,13 @@
 //! The control connections of a process: to its leader, and from its followers.
 //!
 //! One that ends is made again. Only a farewell, or a port that refuses, shows that a process has
-//! ended. A follower calls its leader, unless that is hidden behind NAT, and then the leader calls.
+//! ended. A follower calls its leader, unless NAT or a firewall is in the way, and then the leader calls.
 
 use super::{
     dialling::{Dialled, Dialler},
     message::{Directive, Report},
     protocol::Input,
-    task::Task,
+    spawned::Spawned,
 };
 use crate::{
     bootstrap::{Purpose, Reply},
@@ -40,8 +40,8 @@ struct Contact {
     /// Of the latest connection.
     number: u64,
     has_had_farewell: bool,
-    call: Option<Task>,
-    grace: Option<Task>,
+    call: Option<Spawned>,
+    grace: Option<Spawned>,
 }
 
 pub(super) struct Connections {
@@ -202,7 +202,7 @@ impl Connections {
             }
             Heard::Closed if !self.dialler.reaches(process) => {
                 let grace = HIDDEN_GRACE + 8 * self.dialler.round_trip();
-                contact.grace = Some(Task::spawn(&self.events, async move {
+                contact.grace = Some(Spawned::spawn(&self.events, async move {
                     sleep(grace).await;
                     Event::GraceEnded(process, number)
                 }));
@@ -221,7 +221,7 @@ impl Connections {
         let dialler = self.dialler.clone();
         let call = async move { event(peer, dialler.call_for(peer, purpose).await) };
         let contact = self.contacts.entry(peer).or_default();
-        contact.call.get_or_insert_with(|| Task::spawn(&self.events, call));
+        contact.call.get_or_insert_with(|| Spawned::spawn(&self.events, call));
     }
 
     fn open<M: serde::de::DeserializeOwned + Send + 'static>(

@@ -19,6 +19,7 @@ use crate::{
     observe::log_aside,
     topology::{ContextId, ProcessId, Rank},
 };
+use rustix::time::{ClockId, clock_gettime};
 use std::{
     collections::HashMap,
     io,
@@ -29,7 +30,7 @@ use std::{
 use tokio::{
     sync::mpsc,
     task::JoinSet,
-    time::{Instant, sleep_until, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 /// How long a process that is leaving waits to be heard, where nothing much depends on that.
@@ -110,7 +111,7 @@ pub(super) async fn drive(
     for (socket, hello) in early {
         driver.greet(socket, hello);
     }
-    let mut last_tick = Instant::now();
+    let mut last_tick = uptime();
     loop {
         driver.carry_out();
         if driver.has_left() {
@@ -126,10 +127,10 @@ pub(super) async fn drive(
             event = driver.linker.next_event() => Some(Event::Link(event)),
             Some((socket, hello)) = arrivals.recv() => Some(Event::Arrival(socket, hello)),
             Some(Ok(file)) = memory.join_next() => Some(Event::Memory(file)),
-            () = sleep_until(last_tick + TICK * ticks) => None,
+            () = sleep((last_tick + TICK * ticks).saturating_sub(uptime())) => None,
         };
         // Ticks beyond those planned were lost to a suspension, and are not made up for.
-        let due = last_tick.elapsed().div_duration_f64(TICK) as u32;
+        let due = (uptime() - last_tick).div_duration_f64(TICK) as u32;
         if due > ticks {
             driver.handle(Input::Suspended(due - ticks));
         }
@@ -150,6 +151,11 @@ pub(super) async fn drive(
             None => {}
         }
     }
+}
+
+/// Unlike an [`Instant`], it counts the time that the machine has slept, so a lease runs out then too.
+fn uptime() -> Duration {
+    clock_gettime(ClockId::Boottime).try_into().expect("it counts up from the boot")
 }
 
 impl Driver {

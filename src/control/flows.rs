@@ -3,7 +3,7 @@
 use super::{
     command::Command,
     dialling::{Dialled, Dialler},
-    task::Task,
+    spawned::Spawned,
 };
 use crate::{
     bootstrap::{Ailment, Purpose, Reply},
@@ -52,16 +52,16 @@ struct Card {
     is_down: bool,
     rests_until: Instant,
     next_rest: Duration,
-    test: Option<Task>,
+    test: Option<Spawned>,
 }
 
 /// The flows of one link.
 #[derive(Default)]
-struct Record {
+struct LinkFlows {
     generation: u64,
     first_card: usize,
     /// One for each flow that this generation has asked for.
-    calls: Vec<Task>,
+    calls: Vec<Spawned>,
     cards: HashMap<usize, Card>,
 }
 
@@ -70,7 +70,7 @@ pub(super) struct Flows {
     hangups: Arc<Hangups>,
     events: mpsc::Sender<(ProcessId, FlowEvent)>,
     arrivals: mpsc::Receiver<(ProcessId, FlowEvent)>,
-    records: HashMap<ProcessId, Record>,
+    by_peer: HashMap<ProcessId, LinkFlows>,
     /// How many more may be opened.
     allowance: usize,
 }
@@ -81,7 +81,7 @@ impl Flows {
         let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let allowance = MAX_FLOWS.min((files / 8) as usize);
         let (events, arrivals) = mpsc::channel(64);
-        Self { dialler, hangups, events, arrivals, records: HashMap::new(), allowance }
+        Self { dialler, hangups, events, arrivals, by_peer: HashMap::new(), allowance }
     }
 
     pub async fn next_event(&mut self) -> (ProcessId, FlowEvent) {
@@ -99,10 +99,10 @@ impl Flows {
     pub fn begin_generation(&mut self, peer: ProcessId, generation: u64, card: usize) -> Path {
         let cards = self.dialler.card_pairs(peer);
         let first_card = card % cards;
-        let record = self.records.entry(peer).or_default();
-        record.generation = generation;
-        record.first_card = first_card;
-        self.allowance += std::mem::take(&mut record.calls).len();
+        let flows = self.by_peer.entry(peer).or_default();
+        flows.generation = generation;
+        flows.first_card = first_card;
+        self.allowance += std::mem::take(&mut flows.calls).len();
         self.note_success(peer, first_card);
         let shared = Arc::downgrade(&self.dialler.shared);
         let tell = move |news| {
@@ -114,7 +114,7 @@ impl Flows {
     }
 
     pub fn forget(&mut self, peer: ProcessId) {
-        self.allowance += self.records.remove(&peer).map_or(0, |record| record.calls.len());
+        self.allowance += self.by_peer.remove(&peer).map_or(0, |flows| flows.calls.len());
     }
 
     /// Every pair of cards, with those that are down last.
@@ -125,7 +125,7 @@ impl Flows {
     }
 
     pub fn is_resting(&self, peer: ProcessId, card: usize) -> bool {
-        let is_first = self.records.get(&peer).is_some_and(|record| record.first_card == card);
+        let is_first = self.by_peer.get(&peer).is_some_and(|flows| flows.first_card == card);
         !is_first && self.card(peer, card).is_some_and(|card| Instant::now() < card.rests_until)
     }
 
@@ -206,18 +206,18 @@ impl Flows {
         }
         self.allowance -= 1;
         let dialler = self.dialler.clone();
-        let call = Task::spawn(&self.events, async move {
+        let call = Spawned::spawn(&self.events, async move {
             let patience = PATIENCE + PATIENCE_TRIPS * dialler.round_trip();
             let call = dialler.call(peer, vec![card], |_| Some(Purpose::Flow { generation, card }));
             let outcome = timeout(patience, call).await.ok();
             (peer, FlowEvent::Dialled { generation, card, outcome })
         });
-        self.records.entry(peer).or_default().calls.push(call);
+        self.by_peer.entry(peer).or_default().calls.push(call);
     }
 
     fn note_success(&mut self, peer: ProcessId, number: usize) {
-        let record = self.records.get_mut(&peer);
-        if let Some(card) = record.and_then(|record| record.cards.get_mut(&number)) {
+        let flows = self.by_peer.get_mut(&peer);
+        if let Some(card) = flows.and_then(|flows| flows.cards.get_mut(&number)) {
             card.is_down = false;
             if card.test.take().is_some() {
                 let address = self.dialler.shared.table.peers[peer.0].card(number);
@@ -228,7 +228,7 @@ impl Flows {
 
     fn note_failure(&mut self, peer: ProcessId, card: usize, problem: &str) {
         let address = self.dialler.shared.table.peers[peer.0].card(card);
-        if self.records[&peer].first_card == card {
+        if self.by_peer[&peer].first_card == card {
             return log_aside!(
                 DEBUG,
                 "cannot open a further flow to rank {} ({address}): {problem}",
@@ -250,7 +250,7 @@ impl Flows {
         let events = self.events.clone();
         let card = self.failed_card(peer, number);
         let start = card.rests_until;
-        card.test = Some(Task::spawn(&events, async move {
+        card.test = Some(Spawned::spawn(&events, async move {
             sleep_until(start).await;
             let limit = TEST_PERIOD + PATIENCE_TRIPS * dialler.round_trip();
             let test = || dialler.call(peer, vec![number], |_| Some(Purpose::CardTest(number)));
@@ -262,15 +262,15 @@ impl Flows {
     }
 
     fn is_current(&self, peer: ProcessId, generation: u64) -> bool {
-        self.records.get(&peer).is_some_and(|record| record.generation == generation)
+        self.by_peer.get(&peer).is_some_and(|flows| flows.generation == generation)
     }
 
     fn card(&self, peer: ProcessId, card: usize) -> Option<&Card> {
-        self.records.get(&peer)?.cards.get(&card)
+        self.by_peer.get(&peer)?.cards.get(&card)
     }
 
     fn failed_card(&mut self, peer: ProcessId, card: usize) -> &mut Card {
-        self.records.entry(peer).or_default().cards.entry(card).or_insert_with(|| Card {
+        self.by_peer.entry(peer).or_default().cards.entry(card).or_insert_with(|| Card {
             is_down: false,
             rests_until: Instant::now(),
             next_rest: Duration::ZERO,

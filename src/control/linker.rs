@@ -8,7 +8,8 @@ use super::{
     message::CallBack,
     outage::Outage,
     protocol::{Input, Periods},
-    task::Task,
+    pumping::Pumping,
+    spawned::Spawned,
 };
 use crate::{
     bootstrap::{Ailment, LinkRequest, Purpose, Reply},
@@ -23,17 +24,10 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
-    time::Duration,
 };
-use tokio::{
-    sync::mpsc,
-    time::{Instant, sleep_until},
-};
+use tokio::sync::mpsc;
 
 pub(super) const OUT_OF_FILES: &str = "it has too many open files: raise `ulimit -n`";
-/// A link that has something to send, and no call to send it, is pumped this often at first and at last.
-const FIRST_PUMPING: Duration = Duration::from_millis(1);
-const LAST_PUMPING: Duration = Duration::from_millis(50);
 /// With so many more processes in a job, links beat once less often.
 const PROCESSES_PER_BEAT: usize = 2048;
 
@@ -45,8 +39,8 @@ pub(super) enum Event {
 }
 
 #[derive(Default)]
-struct Record {
-    call: Option<Task>,
+struct LinkState {
+    call: Option<Spawned>,
     /// What is wrong with the link, until a new connection has healed that.
     ailment: Option<Ailment>,
     /// Whether that is only the last ailment again, which has been reported.
@@ -66,15 +60,13 @@ pub(super) struct Linker {
     hangups: Arc<Hangups>,
     events: mpsc::Sender<Event>,
     arrivals: mpsc::Receiver<Event>,
-    records: BTreeMap<ProcessId, Record>,
+    states: BTreeMap<ProcessId, LinkState>,
     /// Half of the highest generation that this process has proposed for any link.
     proposed: Arc<AtomicU64>,
     ticks: u32,
     beat_ticks: u32,
     timeout_beats: u32,
-    /// The links that need pumping, and since when.
-    pumping: BTreeMap<ProcessId, Instant>,
-    next_pumping: Instant,
+    pumping: Pumping,
     is_leaving: bool,
     /// For the protocol.
     pub inputs: VecDeque<Input>,
@@ -94,13 +86,12 @@ impl Linker {
             hangups,
             events,
             arrivals,
-            records: BTreeMap::new(),
+            states: BTreeMap::new(),
             proposed: Arc::default(),
             ticks: 0,
             beat_ticks,
             timeout_beats: periods.peer_timeout.div_ceil(beat_ticks).max(SILENT_BEATS),
-            pumping: BTreeMap::new(),
-            next_pumping: Instant::now(),
+            pumping: Pumping::new(),
             is_leaving: false,
             inputs: VecDeque::new(),
         }
@@ -111,7 +102,7 @@ impl Linker {
             Some(event) = self.arrivals.recv() => event,
             (peer, event) = self.flows.next_event() => Event::Flow(peer, event),
             peers = self.hangups.next() => Event::Hangups(peers),
-            () = sleep_until(self.next_pumping), if !self.pumping.is_empty() => Event::PumpingDue,
+            () = self.pumping.due(), if !self.pumping.is_empty() => Event::PumpingDue,
         }
     }
 
@@ -136,7 +127,7 @@ impl Linker {
 
     /// A call needs a link that does not exist yet.
     pub fn make_link(&mut self, peer: ProcessId) {
-        self.records.entry(peer).or_default();
+        self.states.entry(peer).or_default();
         self.examine(peer);
     }
 
@@ -147,7 +138,7 @@ impl Linker {
     pub fn call_back(&mut self, peer: ProcessId, request: CallBack) {
         let is_member = peer.0 < self.links.process_count() && peer != self.links.me;
         if is_member && !self.is_severed(peer) && self.generation(peer) <= request.generation {
-            self.records.entry(peer).or_default().is_refused_there = request.is_refused;
+            self.states.entry(peer).or_default().is_refused_there = request.is_refused;
             if !self.give_up_if_refused(peer) {
                 self.call(peer, true);
             }
@@ -157,9 +148,9 @@ impl Linker {
     /// The process is gone. If it is this one, all its links end.
     pub fn sever(&mut self, process: ProcessId) {
         let is_concerned = |peer: &ProcessId| process == self.links.me || process == *peer;
-        for peer in Vec::from_iter(self.records.keys().copied().filter(is_concerned)) {
+        for peer in Vec::from_iter(self.states.keys().copied().filter(is_concerned)) {
             // A link's first call may have been answered just before the peer ended.
-            if self.health(peer).is_some() || self.records[&peer].call.is_none() {
+            if self.health(peer).is_some() || self.states[&peer].call.is_none() {
                 self.end(peer, LinkError::Closed);
             }
         }
@@ -184,10 +175,10 @@ impl Linker {
     pub fn tick(&mut self) {
         self.ticks = self.ticks.wrapping_add(1);
         if self.ticks.is_multiple_of(self.beat_ticks) {
-            let mut next = self.records.keys().next().copied();
+            let mut next = self.states.keys().next().copied();
             while let Some(peer) = next {
                 self.beat(peer);
-                next = self.records.range(ProcessId(peer.0 + 1)..).next().map(|(&peer, _)| peer);
+                next = self.states.range(ProcessId(peer.0 + 1)..).next().map(|(&peer, _)| peer);
             }
         }
     }
@@ -195,10 +186,10 @@ impl Linker {
     /// Has every link tell its peer that this process is leaving.
     pub fn leave(&mut self) {
         self.is_leaving = true;
-        for (&peer, record) in &mut self.records {
-            record.good_beats = 0;
+        for (&peer, state) in &mut self.states {
+            state.good_beats = 0;
             if self.links.tend(peer, |link| link.leave()).is_some() {
-                self.pumping.insert(peer, Instant::now());
+                self.pumping.add(peer);
             }
         }
         self.pump();
@@ -215,17 +206,17 @@ impl Linker {
         }
         let has_worked = self.links.tend(peer, |link| link.beat()) == Some(true);
         let is_ended = self.health(peer) == Some(Health::Ended);
-        let record = self.records.entry(peer).or_default();
-        record.good_beats = if has_worked { record.good_beats.saturating_add(1) } else { 0 };
+        let state = self.states.entry(peer).or_default();
+        state.good_beats = if has_worked { state.good_beats.saturating_add(1) } else { 0 };
         if has_worked || is_ended {
-            record.outage = Outage::default();
+            state.outage = Outage::default();
         } else {
-            record.outage.count_beat();
+            state.outage.count_beat();
         }
-        if let Some(loss) = record.outage.verdict(self.links.me, self.timeout_beats) {
+        if let Some(loss) = state.outage.verdict(self.links.me, self.timeout_beats) {
             self.inputs.push_back(Input::Accuse(peer, loss));
         }
-        if record.call.is_some() && !is_ended {
+        if state.call.is_some() && !is_ended {
             self.ask_for_call_back(peer);
         }
         self.examine(peer);
@@ -237,20 +228,19 @@ impl Linker {
             return self.end(peer, LinkError::Closed);
         }
         let health = self.health(peer);
-        let Some(record) = self.records.get_mut(&peer).filter(|record| record.call.is_none())
-        else {
+        let Some(state) = self.states.get_mut(&peer).filter(|state| state.call.is_none()) else {
             return;
         };
         let ailment = match health {
-            Some(Health::Well | Health::Ended) => return record.ailment = None,
+            Some(Health::Well | Health::Ended) => return state.ailment = None,
             Some(Health::Broken) => Some(Ailment::Reset),
             Some(Health::Silent { card }) => Some(Ailment::Silence { card }),
             None => None,
         };
-        if let Some(ailment) = ailment.filter(|_| record.ailment.is_none()) {
-            record.ailment = Some(ailment);
-            record.is_repeat = !record.outage.note(ailment);
-            if record.is_repeat && record.outage.has_become_blocked() {
+        if let Some(ailment) = ailment.filter(|_| state.ailment.is_none()) {
+            state.ailment = Some(ailment);
+            state.is_repeat = !state.outage.note(ailment);
+            if state.is_repeat && state.outage.has_become_blocked() {
                 log_aside!(
                     WARN,
                     "{} connects, but then moves nothing: large packets may be dropped, so check the MTU along that path",
@@ -268,8 +258,8 @@ impl Linker {
             return self.ask_for_call_back(peer);
         }
         let replaces = self.generation(peer);
-        let record = self.records.entry(peer).or_default();
-        let ailment = record.ailment.filter(|_| !record.is_repeat);
+        let state = self.states.entry(peer).or_default();
+        let ailment = state.ailment.filter(|_| !state.is_repeat);
         let links = self.links.clone();
         let proposed = self.proposed.clone();
         let purpose = move |card| {
@@ -286,20 +276,20 @@ impl Linker {
         let dialler = self.dialler.clone();
         let cards = self.flows.cards_by_promise(peer);
         let call = async move { Event::Dialled(peer, dialler.call(peer, cards, purpose).await) };
-        record.call.get_or_insert_with(|| Task::spawn(&self.events, call));
+        state.call.get_or_insert_with(|| Spawned::spawn(&self.events, call));
     }
 
     fn ask_for_call_back(&mut self, peer: ProcessId) {
         if self.dialler.is_reached_by(peer) || !self.dialler.reaches(peer) {
-            let is_refused = self.records.get(&peer).is_some_and(|record| record.refusal.is_some());
+            let is_refused = self.states.get(&peer).is_some_and(|state| state.refusal.is_some());
             let request = CallBack { generation: self.generation(peer), is_refused };
             self.inputs.push_back(Input::CallBack(peer, request));
         }
     }
 
     fn dialled(&mut self, peer: ProcessId, dialled: Dialled) {
-        let Some(record) = self.records.get_mut(&peer) else { return };
-        record.call = None;
+        let Some(state) = self.states.get_mut(&peer) else { return };
+        state.call = None;
         match dialled {
             Dialled::Connected(socket, Purpose::Link(request)) => {
                 if request.generation > self.generation(peer) {
@@ -311,7 +301,7 @@ impl Linker {
             Dialled::GivenUp => return,
             // If the peer has ended, the leader will say so. The next beat calls again.
             Dialled::Refused(reason) => {
-                if record.refusal.replace(reason).is_none() {
+                if state.refusal.replace(reason).is_none() {
                     self.ask_for_call_back(peer);
                 }
                 if !self.give_up_if_refused(peer) && !self.is_severed(peer) {
@@ -324,9 +314,9 @@ impl Linker {
 
     /// A link that has never connected ends if both its ends are alive and have been refused.
     fn give_up_if_refused(&mut self, peer: ProcessId) -> bool {
-        let record = &self.records[&peer];
-        let is_hopeless = record.is_refused_there && self.health(peer).is_none();
-        let Some(reason) = record.refusal.clone().filter(|_| is_hopeless) else { return false };
+        let state = &self.states[&peer];
+        let is_hopeless = state.is_refused_there && self.health(peer).is_none();
+        let Some(reason) = state.refusal.clone().filter(|_| is_hopeless) else { return false };
         self.end(peer, LinkError::Unreachable(reason.into()));
         true
     }
@@ -340,14 +330,14 @@ impl Linker {
             }
         };
         let replaced = self.generation(peer);
-        let record = self.records.entry(peer).or_default();
+        let state = self.states.entry(peer).or_default();
         let theirs = request.ailment.filter(|_| request.replaces == replaced);
-        let own = record.ailment.take();
-        let ailment = theirs.or(own.filter(|_| !record.is_repeat));
-        record.is_repeat = false;
-        record.refusal = None;
-        record.is_refused_there = false;
-        record.outage.note_connection();
+        let own = state.ailment.take();
+        let ailment = theirs.or(own.filter(|_| !state.is_repeat));
+        state.is_repeat = false;
+        state.refusal = None;
+        state.is_refused_there = false;
+        state.outage.note_connection();
         if let Some(ailment) = theirs.filter(|_| own.is_none()) {
             self.flows.note_ailment(peer, ailment);
         }
@@ -366,8 +356,7 @@ impl Linker {
         if self.is_leaving {
             self.links.tend(peer, |link| link.leave());
         }
-        self.pumping.insert(peer, Instant::now());
-        self.next_pumping = Instant::now() + FIRST_PUMPING;
+        self.pumping.add(peer);
     }
 
     fn report_healing(&self, peer: ProcessId, ailment: Ailment, new_card: usize) {
@@ -390,28 +379,26 @@ impl Linker {
         self.links.end(peer, error);
         self.flows.forget(peer);
         if self.health(peer).is_some() {
-            self.records.insert(peer, Record::default());
+            self.states.insert(peer, LinkState::default());
         } else {
-            self.records.remove(&peer);
+            self.states.remove(&peer);
         }
     }
 
     fn pump(&mut self) {
-        let now = Instant::now();
-        self.pumping.retain(|&peer, _| {
+        self.pumping.run(|peer| {
             if self.is_leaving {
                 self.links.drain(peer);
             }
             // A peer that is well acknowledges at once, unless its calls have stopped reading long ago.
-            let is_deaf = self.records.get(&peer).is_none_or(|r| r.good_beats > SILENT_BEATS);
+            let is_deaf =
+                self.states.get(&peer).is_none_or(|state| state.good_beats > SILENT_BEATS);
             let is_done = self.links.tend(peer, |link| {
                 let is_idle = link.pump();
                 if self.is_leaving { link.is_delivered() || is_deaf } else { is_idle }
             });
             is_done == Some(false)
         });
-        let age = self.pumping.values().max().map_or(Duration::ZERO, |&since| now - since);
-        self.next_pumping = now + (age / 8).clamp(FIRST_PUMPING, LAST_PUMPING);
     }
 
     /// `the link from rank 0 (10.0.0.1) to rank 5 (10.0.0.9:40112)`

@@ -23,14 +23,15 @@ mod message;
 mod outage;
 mod process_set;
 mod protocol;
+mod pumping;
 mod settlement;
 mod shared;
 mod shrink;
-mod task;
+mod spawned;
 mod watch;
 
 pub(crate) use hook::{HOOK_PERIOD, spawn_background};
 pub(crate) use job::Job;
 pub(crate) use membership::{Awaited, Membership};
 pub(crate) use settlement::Settlement;
-pub(crate) use shrink::{Fate, Shrink, Step};
+pub(crate) use shrink::{Fate, Shrink, ShrinkStep};

@@ -29,7 +29,7 @@ impl Fate {
 }
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Step {
+pub(crate) enum ShrinkStep {
     /// Form a context of these ranks. Take another step if that fails for a lost rank.
     Meet(Vec<usize>),
     /// Take another step soon.
@@ -51,19 +51,19 @@ pub(crate) struct Shrink {
 
 impl Shrink {
     /// `fates` are by rank in the context.
-    pub(crate) fn step(&mut self, me: usize, fates: &[Fate]) -> Step {
+    pub(crate) fn step(&mut self, me: usize, fates: &[Fate]) -> ShrinkStep {
         let survivors: Vec<_> = (0..fates.len()).filter(|&r| fates[r] == Fate::Live).collect();
         if fates[me] != Fate::Live {
-            Step::GivenUp
+            ShrinkStep::GivenUp
         } else if !has_quorum(fates) {
-            Step::Outnumbered(survivors)
+            ShrinkStep::Outnumbered(survivors)
         } else if fates.contains(&Fate::Leased) {
-            Step::AwaitLease
+            ShrinkStep::AwaitLease
         } else if survivors == self.tried {
-            Step::AwaitNews
+            ShrinkStep::AwaitNews
         } else {
             self.tried.clone_from(&survivors);
-            Step::Meet(survivors)
+            ShrinkStep::Meet(survivors)
         }
     }
 }

@@ -10,12 +10,13 @@ use crate::{
     element::{Reduce, Reducer, Wire, copy},
     op::{Bounds, Collective, Kind, Op, Signature},
     topology::Rank,
-    transport::{DirectRound, NodeRound, Pace, PairRound, Waiter},
+    transport::{DirectRound, LOAN_BYTES, NodeRound, Pace, PairRound, Waiter},
 };
 
 /// A larger frame is better read straight to its place.
 const MAX_TCP_FRAME_BYTES: usize = 4 << 10;
 const _: () = assert!(2 * MAX_TCP_FRAME_BYTES < Wire::MIN_BYTES, "this path encodes nothing");
+const _: () = assert!(MAX_TCP_FRAME_BYTES < LOAN_BYTES, "a send that is lent is never skipped");
 
 /// How far the direct path has come with a call.
 pub(super) enum Reached {

@@ -9,6 +9,7 @@ mod handshake;
 mod hangups;
 mod noise;
 mod random;
+mod rejection;
 mod socket;
 mod stream;
 mod tuning;

@@ -1,6 +1,6 @@
 //! Stream sockets on tokio, TCP and Unix alike, and the messages that travel on them.
 
-use super::{ByteStream, DataStream, Descriptor, Statistics};
+use super::{ByteStream, DataStream, Descriptor, Statistics, rejection};
 use rustix::{
     io::Errno,
     net::{
@@ -100,6 +100,7 @@ impl Socket {
         if let Some(source) = source {
             socket.bind(&SocketAddr::new(source, 0).into())?;
         }
+        rejection::queue_icmp_errors(&socket, true);
         match socket.connect(address) {
             Err(cause) if Errno::from_io_error(&cause) != Some(Errno::INPROGRESS) => {
                 return Err(cause);
@@ -109,8 +110,9 @@ impl Socket {
         let socket = Self::register(socket)?;
         socket.0.writable().await?.retain_ready();
         if let Some(cause) = socket.socket().take_error()? {
-            return Err(cause);
+            return Err(rejection::explain(socket.socket(), cause));
         }
+        rejection::queue_icmp_errors(socket.socket(), false);
         // With nobody listening, the kernel may pick that very port to call from.
         if socket.local_address().is_some_and(|local| Some(local) == socket.peer_address()) {
             return Err(io::ErrorKind::ConnectionRefused.into());

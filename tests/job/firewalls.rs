@@ -145,11 +145,57 @@ fn joining_names_two_nodes_that_a_firewall_keeps_apart() {
 
 #[test]
 fn a_link_is_made_from_whichever_end_can_call() {
-    let job = Job::of(|ctx| check_every_call(&ctx, 100_000));
+    let job = Job::of(|ctx| {
+        // Joining has not met this rule, as it would not in a large job.
+        if ctx.rank() == 0 {
+            shell(&given("RULES"));
+        }
+        ctx.broadcast(&mut [0], 0)?;
+        check_unannounced_messages(&ctx)?;
+        check_every_call(&ctx, 100_000)
+    });
     for verdict in ["drop", "reject with tcp reset"] {
-        let rule = format!("ip saddr 10.77.0.3 tcp flags == syn {verdict}");
-        behind_rules(&job, 3, &[0, 1, 2], &filter(1, &rule));
+        let rules: String = (2..6)
+            .map(|node| {
+                filter(node, &format!("ip saddr > 10.77.0.{node} tcp flags == syn {verdict}"))
+            })
+            .collect();
+        behind_rules(&job.with("RULES", rules), 6, &[0, 1, 2, 3, 4, 5], "");
     }
+}
+
+#[test]
+fn a_firewall_that_lets_calls_pass_one_way_costs_no_rank_when_the_leader_changes() {
+    let job = Job::of(|ctx| {
+        check_sum(&ctx)?;
+        ctx.barrier()?;
+        (ctx.rank() == 0).then(die);
+        assert_eq!(check_sum(&ctx).unwrap_err().ranks(), [0]);
+        assert_eq!(recover(ctx)?, [1, 2]);
+        Ok(())
+    });
+    let job = job.after_shell("{ [ $RANK != 0 ] || { \"$@\"; exit 0; }; }");
+    for (node, caller, verdict) in [
+        (1, "10.77.0.3", "drop"),
+        (1, "10.77.0.3", "reject with tcp reset"),
+        (2, "10.77.0.2", "reject with tcp reset"),
+    ] {
+        let rule = format!("ip saddr {caller} tcp flags == syn {verdict}");
+        behind_rules(&job, 3, &[0, 1, 2], &filter(node, &rule));
+    }
+}
+
+#[test]
+fn a_firewall_that_rejects_with_icmp_for_a_while_is_only_a_cut() {
+    let job = Job::of(|ctx| {
+        check_sum(&ctx)?;
+        if ctx.rank() == 1 {
+            let wall = filter(0, "meta l4proto tcp reject");
+            shell(&format!("{wall} vreset node1; sleep 1; vsh node0 nft flush ruleset"));
+        }
+        work_until_healed(&ctx, 1)
+    });
+    behind_rules(&job, 2, &[0, 1], "");
 }
 
 #[test]

@@ -9,7 +9,14 @@ use crate::{
 };
 use fastrand::Rng;
 use rustix::process::{Signal, getpid, kill_process};
-use std::{net::TcpListener, sync::Arc, time::Duration};
+use std::{
+    net::TcpListener,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 use tierce::{ErrorKind, HeterParallelContext, ReduceOp::Sum, Result};
 
 /// Each rank's node, the victim, and its fault.
@@ -127,12 +134,14 @@ fn soak() {
     let jobs = given("JOBS").parse().unwrap_or(1000);
     let shared_memory = || std::fs::read_dir("/dev/shm").unwrap().count();
     let before = shared_memory();
+    let healed_jobs = AtomicU64::new(0);
     let one_job = |seed: u64| {
         let (nodes, victim, fault) = draw(&mut Rng::with_seed(seed));
         let job = job.dealt(&nodes).with("SEED", seed);
         let mut ranks = job.start();
         let struck = (!["abort", "mismatch"].contains(&fault)).then(|| ranks.remove(victim));
-        all_succeed(ranks);
+        let heals = all_succeed(ranks).concat().matches("has healed").count();
+        healed_jobs.fetch_add(u64::from(heals > 0), Relaxed);
         drop(struck);
         TcpListener::bind(("127.0.0.1", job.port.0)).expect("the port was left open");
     };
@@ -149,6 +158,9 @@ fn soak() {
             .collect();
         lanes.into_iter().flat_map(|lane| lane.join().unwrap()).collect()
     });
-    println!("{jobs} jobs; seeds with a hang, a wrong result or a leak: {failed:?}");
+    let healed_jobs = healed_jobs.into_inner();
+    println!("{jobs} jobs, of which {healed_jobs} healed a link");
+    println!("seeds with a hang, a wrong result or a leak: {failed:?}");
+    assert!(healed_jobs > jobs / 4, "the resets must reach the jobs");
     assert!(failed.is_empty() && shared_memory() == before);
 }

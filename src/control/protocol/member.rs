@@ -42,6 +42,8 @@ pub(super) struct Member {
     leases: VecDeque<(ProcessId, u64)>,
     /// Whether the leader has told all that it knew, so that its departure could not be missed.
     is_briefed: bool,
+    /// Whether no leader has been heard since one fell silent. Every lease from this process has then ended.
+    follows_silence: bool,
     facts: Facts,
     contexts: BTreeMap<ContextId, Arc<[ProcessId]>>,
     /// Contexts that this process has left, until the leader has settled that.
@@ -67,6 +69,7 @@ impl Member {
             assured_at: 0,
             leases: VecDeque::new(),
             is_briefed: false,
+            follows_silence: false,
             facts,
             contexts,
             leaving: BTreeMap::new(),
@@ -161,6 +164,7 @@ impl Member {
             Directive::CallBack(from, call) => said.push_back(Output::CallBack(from, call)),
             Directive::Beat(pulse, lag) => {
                 self.is_briefed = true;
+                self.follows_silence = false;
                 self.echo = Some(pulse.sent_at);
                 if let Some(echo) = pulse.echo.filter(|&echo| echo <= self.now) {
                     self.heard_at = echo;
@@ -226,11 +230,13 @@ impl Member {
         if self.leader != self.me && self.silence > self.periods.doubt {
             said.push_back(Output::Reconnect);
         }
-        let follows_silence =
-            !self.is_briefed && self.facts.losses().any(|(_, loss)| loss == Loss::Silent);
-        let patience =
-            self.periods.patience.min(if follows_silence { SUCCESSOR_PATIENCE } else { u32::MAX });
+        let patience = self.periods.patience.min(if self.follows_silence {
+            SUCCESSOR_PATIENCE
+        } else {
+            u32::MAX
+        });
         if self.leader != self.me && self.silence > patience {
+            self.follows_silence = true;
             self.learn(Fact::Gone(self.leader, Loss::Silent), calls, said);
         }
     }

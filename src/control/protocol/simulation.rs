@@ -5,7 +5,7 @@ use super::{Input, Output, Protocol, TICK};
 use crate::{
     control::{
         message::{AbortRecord, Cause, Directive, Loss, Report, Status},
-        shrink::{Fate, Shrink, Step},
+        shrink::{Fate, Shrink, ShrinkStep},
     },
     op::Signature,
     topology::{ContextId, ProcessId},
@@ -261,11 +261,11 @@ impl Cluster {
             Program::Shrinking => {
                 let rank = job.partition_point(|&member| member < me.0);
                 match shrink.step(rank, &Vec::from_iter(job.iter().map(|&member| fates[member]))) {
-                    Step::Meet(ranks) => {
+                    ShrinkStep::Meet(ranks) => {
                         *program = Program::Meeting(ranks.iter().map(|&rank| job[rank]).collect());
                     }
-                    Step::GivenUp | Step::Outnumbered(_) => *program = Program::Refused,
-                    Step::AwaitLease | Step::AwaitNews => {}
+                    ShrinkStep::GivenUp | ShrinkStep::Outnumbered(_) => *program = Program::Refused,
+                    ShrinkStep::AwaitLease | ShrinkStep::AwaitNews => {}
                 }
             }
             Program::Meeting(ranks) => {

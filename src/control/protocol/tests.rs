@@ -113,6 +113,27 @@ fn resets_and_short_cuts_cost_no_rank_and_lose_no_abort() {
     });
 }
 
+#[test]
+fn a_successor_has_the_whole_peer_timeout_unless_the_leader_itself_fell_silent() {
+    each_schedule(|cluster| {
+        if cluster.size() < 4 {
+            return;
+        }
+        cluster.shrink_on_failure = true;
+        let last = ProcessId(cluster.size() - 1);
+        cluster.freeze(last);
+        cluster.run_ticks(2 * PEER_TIMEOUT_TICKS);
+        cluster.kill(last);
+        cluster.freeze(ProcessId(1));
+        cluster.kill(ProcessId(0));
+        cluster.run_ticks(PEER_TIMEOUT_TICKS - 12);
+        cluster.mend();
+        cluster.run_ticks(2 * PEER_TIMEOUT_TICKS);
+        let survivors = Vec::from_iter(1..last.0);
+        assert!(cluster.jobs()[1..last.0].iter().all(|job| *job == survivors), "{cluster:?}");
+    });
+}
+
 /// Cuts `victim` and some others off from the rest, of whom there is at least one.
 fn partition(cluster: &mut Cluster, victim: ProcessId) {
     let others = (0..cluster.size()).map(ProcessId).filter(|&process| process != victim);

@@ -3,7 +3,7 @@
 //! A call overwrites what it has sent, and gives its buffers back when it ends. The kernel's copy is
 //! lost with its connection. So only this one can be sent again.
 //!
-//! Copying every payload would cost a fifth of a fast link's rate. So a large one is only a [`Loan`]:
+//! Copying every payload would cost a fifth of a fast link's rate. So a large one is only a [`LentPayload`]:
 //! its place stays empty, and its call fills that if it is still unacknowledged when the memory is
 //! needed for something else, or when the frame must be sent again.
 
@@ -77,7 +77,7 @@ struct Block {
 }
 
 /// A payload that is still only in its call's memory.
-struct Loan {
+struct LentPayload {
     /// The position of its frame.
     start: u64,
     /// They are only compared, so no loan can outlive its memory unsafely.
@@ -88,7 +88,7 @@ pub(super) struct Journal {
     pool: Arc<Pool>,
     /// There is always one, so that no link depends on the others to go on.
     blocks: VecDeque<Block>,
-    loans: VecDeque<Loan>,
+    loans: VecDeque<LentPayload>,
     acknowledged: u64,
     end: u64,
 }
@@ -150,7 +150,7 @@ impl Journal {
         let (header_room, room) = bytes[(start - *first) as usize..].split_at_mut(HEADER_BYTES);
         header_room.copy_from_slice(bytes_of(header));
         if is_loan {
-            self.loans.push_back(Loan { start, addresses: addresses(payload) });
+            self.loans.push_back(LentPayload { start, addresses: addresses(payload) });
         } else {
             copy(&mut room[..payload.len()], payload);
         }
@@ -173,13 +173,14 @@ impl Journal {
     /// is none.
     pub fn repay_one(&mut self, memory: &[u8], part: &[u8]) -> bool {
         let bounds = addresses(memory);
-        let is_due = |loan: &Loan| {
+        let is_due = |loan: &LentPayload| {
             loan.overlaps(part)
                 && bounds.start <= loan.addresses.start
                 && loan.addresses.end <= bounds.end
         };
         let place = self.loans.iter().rposition(is_due);
-        let Some(Loan { start, addresses }) = place.and_then(|place| self.loans.remove(place))
+        let Some(LentPayload { start, addresses }) =
+            place.and_then(|place| self.loans.remove(place))
         else {
             return false;
         };
@@ -206,6 +207,12 @@ impl Journal {
         if position == self.end {
             self.blocks[0].start = position;
         }
+    }
+
+    /// Gives back the pool's blocks, and keeps only the positions. No frame may be read after that.
+    pub fn discard(&mut self) {
+        self.loans.clear();
+        lock(&self.pool.free).extend(self.blocks.drain(1..).map(|block| Some(block.bytes)));
     }
 
     /// The frame that starts at this position. Its payload is not there while it is a loan.
@@ -237,7 +244,7 @@ impl Journal {
     }
 }
 
-impl Loan {
+impl LentPayload {
     #[inline]
     fn overlaps(&self, part: &[u8]) -> bool {
         let part = addresses(part);
@@ -252,6 +259,6 @@ fn addresses(bytes: &[u8]) -> Range<usize> {
 
 impl Drop for Journal {
     fn drop(&mut self) {
-        self.release(self.end);
+        self.discard();
     }
 }

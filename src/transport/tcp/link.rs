@@ -87,6 +87,9 @@ impl<S: ByteStream> TcpLink<S> {
 
     /// Begins a later generation.
     pub(in crate::transport) fn reconnect(&mut self, first: Arc<S>, path: Path) {
+        if self.sender.is_abandoned() {
+            return;
+        }
         self.hear();
         self.generation = path.generation;
         self.has_answered = false;
@@ -173,8 +176,11 @@ impl<S: ByteStream> TcpLink<S> {
         self.farewell.is_some()
     }
 
-    /// No new connection will come.
+    /// No new connection will come. If that is because one end is gone, no frame is kept for it either.
     pub(in crate::transport) fn end(&mut self, error: LinkError) {
+        if matches!(error, LinkError::Closed) {
+            self.sender.abandon();
+        }
         self.end.get_or_insert(error);
         if self.reader.longest_silence().0 >= SILENT_BEATS {
             self.reader.reject_silent();

@@ -20,6 +20,8 @@ enum State {
     Resuming,
     /// A write has failed, so nothing goes until there is a new connection.
     Broken,
+    /// One end has left the job, so nothing will be sent again.
+    Abandoned,
 }
 
 /// How far this connection has come with telling the peer that this process is leaving.
@@ -84,8 +86,18 @@ impl<S: ByteStream> Sender<S> {
         self.send_notices(received);
     }
 
+    pub(super) fn abandon(&mut self) {
+        self.state = State::Abandoned;
+        self.refused = None;
+        self.journal.discard();
+    }
+
+    pub(super) fn is_abandoned(&self) -> bool {
+        self.state == State::Abandoned
+    }
+
     pub(super) fn is_broken(&self) -> bool {
-        self.state == State::Broken
+        matches!(self.state, State::Broken | State::Abandoned)
     }
 
     #[inline]
@@ -124,7 +136,7 @@ impl<S: ByteStream> Sender<S> {
             return false;
         }
         self.journal.release(position);
-        if self.state != State::Sending {
+        if matches!(self.state, State::Resuming | State::Broken) {
             let Some(start) = self.journal.first_missing() else { return false };
             // What a broken connection has taken counts as sent until the peer says otherwise.
             if self.is_resuming() || position > self.next_frame + self.dealt as u64 {

@@ -5,7 +5,7 @@ use super::{
     tuner::{Sample, Tuner},
 };
 use crate::{
-    net::{DataStream, Descriptor, LinkError},
+    net::{ByteStream, DataStream, Descriptor, LinkError},
     op::Signature,
     topology::{CHUNK_BYTES, ContextId},
     transport::{Header, link::Link},
@@ -13,6 +13,7 @@ use crate::{
 use bytemuck::Zeroable;
 use fastrand::Rng;
 use std::{
+    io::IoSliceMut,
     os::unix::net::UnixStream,
     sync::{Arc, mpsc},
     time::Duration,
@@ -145,6 +146,26 @@ fn all_that_was_sent_is_read_before_the_flows_are_seen_to_close() {
     let failure = std::iter::repeat_with(|| pair.receive()).find_map(Result::err);
     assert!(matches!(failure, Some(LinkError::Closed)));
     assert_eq!(pair.received, 61);
+}
+
+#[test]
+fn a_peer_that_is_lost_with_frames_on_their_way_takes_no_room_from_the_others() {
+    let pool = Arc::new(Pool::new(2 * CHUNK_BYTES));
+    let payload = vec![7; CHUNK_BYTES];
+    let header = Header::collective(ContextId(7), Signature::zeroed(), payload.len());
+    let mut ended = Vec::new();
+    for _ in 0..2 {
+        let [near, far] = streams(100_000, false);
+        let mut link = TcpLink::new(near, path(1).0, Arc::new(Crew::new(1)), pool.clone());
+        let mut frames = 0;
+        for _ in 0..1000 {
+            frames += usize::from(link.send(&header, &payload, false).unwrap());
+            far.read(&mut [IoSliceMut::new(&mut [0; 50_000])]).unwrap();
+        }
+        assert_eq!(frames, 3);
+        link.end(LinkError::Closed);
+        ended.push(link);
+    }
 }
 
 /// A path that is always busy. Rates are in bytes a second.

@@ -2,9 +2,9 @@
 
 use tokio::{sync::mpsc, task::JoinHandle};
 
-pub(super) struct Task(JoinHandle<()>);
+pub(super) struct Spawned(JoinHandle<()>);
 
-impl Task {
+impl Spawned {
     /// Sends the result of `work` as an event.
     pub fn spawn<E: Send + 'static>(
         events: &mpsc::Sender<E>,
@@ -15,7 +15,7 @@ impl Task {
     }
 }
 
-impl Drop for Task {
+impl Drop for Spawned {
     fn drop(&mut self) {
         self.0.abort();
     }
