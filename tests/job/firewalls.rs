@@ -144,23 +144,18 @@ fn joining_names_two_nodes_that_a_firewall_keeps_apart() {
 }
 
 #[test]
-fn a_link_is_made_from_whichever_end_can_call() {
+fn a_link_heals_from_whichever_end_can_call() {
     let job = Job::of(|ctx| {
+        check_every_call(&ctx, 100_000)?;
         // Joining has not met this rule, as it would not in a large job.
-        if ctx.rank() == 0 {
-            shell(&given("RULES"));
+        if ctx.rank() == 2 {
+            let rule = format!("ip saddr 10.77.0.3 tcp flags == syn {}", given("VERDICT"));
+            shell(&(filter(1, &rule) + "vreset node2"));
         }
-        ctx.broadcast(&mut [0], 0)?;
-        check_unannounced_messages(&ctx)?;
-        check_every_call(&ctx, 100_000)
+        work_until_healed(&ctx, 4)
     });
     for verdict in ["drop", "reject with tcp reset"] {
-        let rules: String = (2..6)
-            .map(|node| {
-                filter(node, &format!("ip saddr > 10.77.0.{node} tcp flags == syn {verdict}"))
-            })
-            .collect();
-        behind_rules(&job.with("RULES", rules), 6, &[0, 1, 2, 3, 4, 5], "");
+        behind_rules(&job, 3, &[0, 1, 2], &format!("export VERDICT='{verdict}'"));
     }
 }
 

@@ -85,12 +85,19 @@ fn a_warm_call_allocates_nothing() {
 #[test]
 fn a_warm_call_with_many_peers_allocates_nothing() {
     let job = Job::of(|ctx| {
-        let mut data = vec![0f32; 24 << 10];
-        let mut calls = || (0..3).try_for_each(|_| ctx.all_reduce(&mut data, Sum));
-        calls()?;
-        let before = ALLOCATIONS.get();
-        calls()?;
-        assert_eq!(ALLOCATIONS.get(), before);
+        for len in [3 << 10, 24 << 10] {
+            let mut data = vec![0f32; len];
+            let mut exchanged = data.clone();
+            let mut calls = || {
+                ctx.all_reduce(&mut data, Sum)?;
+                ctx.all_to_all(&data, &mut exchanged)
+            };
+            calls()?;
+            calls()?;
+            let before = ALLOCATIONS.get();
+            calls()?;
+            assert_eq!(ALLOCATIONS.get(), before, "{len} elements");
+        }
         Ok(())
     });
     let nodes: Vec<_> = (0..12).collect();
