@@ -35,7 +35,7 @@ mod topology;
 mod train;
 mod transport;
 
-pub use api::{Envelope, Failed, HeterParallelContext, Pending, Scope, Store};
+pub use api::{Envelope, Failed, HeterParallelContext, OnStream, Pending, Queued, Scope, Store};
 #[doc(hidden)]
 pub use api::{binding, diagnosis};
 pub use bootstrap::Options;

@@ -1,8 +1,9 @@
 //! A started call. It lets go of its tensors when it ends, whether or not Python still holds it.
 
 use crate::{
-    group::Group,
+    group::{Group, Orphans},
     interrupt::{self, TICK},
+    memory::RawStream,
     queue::NUDGE,
 };
 use pyo3::prelude::*;
@@ -15,7 +16,7 @@ use tierce::binding::{CompletionQueue, Request};
 
 #[pyclass(frozen, module = "tierce._native")]
 pub struct Call {
-    request: Request,
+    request: Arc<Request>,
     group: Arc<Group>,
     tracker: Arc<Tracker>,
 }
@@ -34,6 +35,8 @@ struct Running {
     token: Option<u64>,
     /// How often Ctrl-C had been pressed when it came to be watched.
     presses: usize,
+    /// For a call on a GPU, the call itself, and where its owners go if it fails.
+    on_gpu: Option<(Arc<Request>, Orphans)>,
 }
 
 impl Tracker {
@@ -45,16 +48,29 @@ impl Tracker {
 /// This runs on the library's threads, so it must never need the interpreter's lock.
 impl Wake for Tracker {
     fn wake(self: Arc<Self>) {
-        let running = self.running().take();
-        if let Some(token) = running.and_then(|running| running.token) {
+        let Some(Running { owners, token, on_gpu, .. }) = self.running().take() else { return };
+        match on_gpu {
+            Some((request, orphans)) if matches!(request.outcome(), Some(Err(_))) => {
+                orphans.lock().unwrap_or_else(PoisonError::into_inner).extend(owners);
+            }
+            _ => drop(owners),
+        }
+        if let Some(token) = token {
             self.queue.push(token);
         }
     }
 }
 
 impl Call {
-    pub fn new(request: Request, group: Arc<Group>, owners: Vec<Py<PyAny>>) -> Self {
-        let running = Mutex::new(Some(Running { owners, ..Running::default() }));
+    pub fn new(
+        request: Request,
+        group: Arc<Group>,
+        owners: Vec<Py<PyAny>>,
+        is_on_gpu: bool,
+    ) -> Self {
+        let request = Arc::new(request);
+        let on_gpu = is_on_gpu.then(|| (request.clone(), group.orphans.clone()));
+        let running = Mutex::new(Some(Running { owners, on_gpu, ..Running::default() }));
         let tracker = Arc::new(Tracker { queue: group.queue.clone(), running });
         let waker = Waker::from(tracker.clone());
         if request.notify(&waker).is_some() {
@@ -103,6 +119,23 @@ impl Call {
         }
         self.ends_within(py, None)?;
         Ok(matches!(self.request.outcome(), Some(Ok(_))))
+    }
+
+    /// Makes `stream` wait for the call, on the device. For one that no stream can follow, this waits
+    /// for its end instead. A message is timed from here on.
+    fn order_before(&self, py: Python, stream: RawStream) -> PyResult<()> {
+        if self.request.outcome().is_some() {
+            return self.check(py).map(drop);
+        }
+        self.group.detached(py, |context| {
+            self.request.time_out_after(context.timeout());
+            self.request.order_before(&stream.open()?)
+        })
+    }
+
+    /// Whether it is in flight, and a stream can follow it at once.
+    fn is_queued(&self) -> bool {
+        self.request.is_queued()
     }
 
     /// Raises the error of a call that has failed. Returns the sender of a receive that has ended.

@@ -12,7 +12,7 @@ use crate::{
 };
 use pyo3::prelude::*;
 use std::{
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, PoisonError},
     time::{Duration, Instant},
 };
 use tierce::{
@@ -32,7 +32,8 @@ impl Context {
         queue: Arc<CompletionQueue>,
         postscript: String,
     ) -> Self {
-        Self(Arc::new(Group { context: Mutex::new(Some(Arc::new(context))), queue, postscript }))
+        let context = Mutex::new(Some(Arc::new(context)));
+        Self(Arc::new(Group { context, queue, postscript, orphans: Arc::default() }))
     }
 }
 
@@ -94,8 +95,24 @@ impl Context {
         let context = self.0.open()?;
         let stream = stream.map(RawStream::open).transpose();
         let stream = stream.map_err(|error| self.0.exception(py, &error))?;
-        let request = step.op(timeout, stream.as_ref()).start(&context);
-        Ok(Call::new(request, self.0.clone(), step.into_owners()))
+        let op = step.op(timeout, stream.as_ref());
+        let is_on_gpu = stream.is_some();
+        // A launch can wait for the driver's lock.
+        let request = if is_on_gpu { py.detach(|| op.start(&context)) } else { op.start(&context) };
+        Ok(Call::new(request, self.0.clone(), step.into_owners(), is_on_gpu))
+    }
+
+    /// Puts a collective into the CUDA graph that the stream is capturing.
+    fn capture(
+        &self,
+        py: Python,
+        step: Step,
+        timeout: Option<Duration>,
+        stream: RawStream,
+    ) -> PyResult<()> {
+        let stream = stream.open().map_err(|error| self.0.exception(py, &error))?;
+        let op = step.op(timeout, Some(&stream));
+        self.0.detached(py, |context| op.capture(context))
     }
 
     /// As `run`, if the tensors are plain ones on the host. Returns whether they are.
@@ -123,15 +140,13 @@ impl Context {
             .transpose()
     }
 
-    /// Makes `stream` wait, on the device, for every collective started so far.
-    fn order_before(&self, py: Python, stream: RawStream) -> PyResult<()> {
-        self.0.detached(py, |context| context.wait_comm(&stream.open()?))
-    }
-
     /// Tells the library that the program is being given the group's failure, if it has failed. A
     /// stream that follows the failed call may then go on.
     fn acknowledge(&self, py: Python) {
+        let orphans =
+            std::mem::take(&mut *self.0.orphans.lock().unwrap_or_else(PoisonError::into_inner));
         self.0.if_open(py, |context| drop(context.check("a wait")));
+        drop(orphans);
     }
 
     /// Ends the process if a stream follows a failed call whose error the program has not been given.

@@ -8,12 +8,16 @@ use tierce::{
     binding::{self, Class, CompletionQueue},
 };
 
+/// The tensors of calls that have failed on a GPU. It may use them until the error is acknowledged.
+pub type Orphans = Arc<Mutex<Vec<Py<PyAny>>>>;
+
 pub struct Group {
     /// `None` once it is closed.
     pub context: Mutex<Option<Arc<HeterParallelContext>>>,
     pub queue: Arc<CompletionQueue>,
     /// Ends each error's text, to say which group's ranks it names.
     pub postscript: String,
+    pub orphans: Orphans,
 }
 
 pub fn exception(py: Python, error: &Error, postscript: &str) -> PyErr {

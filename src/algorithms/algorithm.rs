@@ -20,6 +20,7 @@ pub(crate) enum Algorithm {
     Pairwise {
         window_bytes: usize,
         burst: usize,
+        skips_node: bool,
     },
     Overlay(Scheme),
     /// On one node, only the level inside the node is left.
@@ -91,6 +92,14 @@ impl Algorithm {
         }
     }
 
+    /// The same exchange, where something else moves the shares that stay in a node.
+    pub(crate) fn exchange_between_nodes(mut self) -> Self {
+        if let Self::Pairwise { skips_node, .. } = &mut self {
+            *skips_node = true;
+        }
+        self
+    }
+
     /// Its planner, if its level inside nodes is apart from those between them.
     pub(crate) fn hierarchy<'a>(
         &'a self,
@@ -108,8 +117,8 @@ impl Algorithm {
     ) -> impl Planner {
         match self {
             Self::Direct => Chosen::Direct(Direct { topology, round: rounds }),
-            &Self::Pairwise { window_bytes, burst } => {
-                Chosen::Pairwise(Pairwise { topology, rounds, window_bytes, burst })
+            &Self::Pairwise { window_bytes, burst, skips_node } => {
+                Chosen::Pairwise(Pairwise { topology, rounds, window_bytes, burst, skips_node })
             }
             Self::Overlay(scheme) => Chosen::Overlay(Overlay::new(topology, scheme, rounds)),
             Self::Hierarchy(scheme) => Chosen::Hierarchy(Hierarchy::new(topology, scheme, rounds)),

@@ -35,6 +35,19 @@ struct Stages {
     last: usize,
 }
 
+/// A chunk whose bytes and owner no estimate changes, so that a device can be told of them early.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct FixedChunk {
+    /// In the input, or without one in the output. Each counts only on a rank that has a use for it.
+    pub contribution: Range<usize>,
+    pub result: Range<usize>,
+    pub len: usize,
+    /// On this node.
+    pub owner: Rank,
+    /// The rank that has or wants it, if only one does.
+    pub anchor: Option<Rank>,
+}
+
 pub(crate) struct Hierarchy<'a> {
     topology: &'a Topology,
     scheme: &'a Scheme,
@@ -44,8 +57,8 @@ pub(crate) struct Hierarchy<'a> {
     shares: usize,
     stages: Stages,
     pipeline: Pipeline,
-    /// False if something else does the first stage and the last, as NCCL does.
-    has_node_steps: bool,
+    /// If set, something else does the first stage and the last, as NCCL does.
+    starts: Option<&'a [usize]>,
     /// If set, the contribution and the result both lie here.
     work: Option<Place>,
 }
@@ -79,7 +92,6 @@ impl<'a> Hierarchy<'a> {
         let most = if rounds.shape.spreads() { 2 * round_chunks } else { round_chunks };
         let window = ((stages.last * depth + 1) * group + SLACK).min(most).min(all_chunks);
         let pipeline = Pipeline { chunks: all_chunks, round_chunks, group, depth, window };
-        let has_node_steps = true;
         Self {
             topology,
             scheme,
@@ -88,14 +100,41 @@ impl<'a> Hierarchy<'a> {
             shares,
             stages,
             pipeline,
-            has_node_steps,
+            starts: None,
             work: None,
         }
     }
 
-    /// Only the steps between nodes. An owner's chunk must start as its node's result.
-    pub(crate) fn between_nodes(self) -> Self {
-        Self { has_node_steps: false, ..self }
+    /// Only the steps between nodes, in place in the output. `starts` says where each
+    /// [fixed chunk](Self::fixed_chunks) lies there. An owner's chunk must start as its node's result.
+    pub(crate) fn between_nodes(self, starts: &'a [usize]) -> Self {
+        Self { starts: Some(starts), ..self }
+    }
+
+    /// Each round's chunks, as they are before any is cut into pieces.
+    pub(super) fn fixed_chunks(&self) -> Vec<Vec<FixedChunk>> {
+        assert_eq!(self.scheme.pieces, 1);
+        let Pipeline { chunks, round_chunks, .. } = self.pipeline;
+        let fixed = |chunk| FixedChunk {
+            contribution: self.contribution(chunk).range(),
+            result: self.result(chunk).range(),
+            len: self.len(chunk),
+            owner: self.owner_here(chunk),
+            anchor: self.anchor(self.in_round(chunk)),
+        };
+        let firsts = (0..chunks).step_by(round_chunks);
+        firsts.map(|first| (first..first + round_chunks).map(fixed).collect()).collect()
+    }
+
+    /// How many of this plan's chunks lie within so many fixed ones.
+    pub(crate) fn pieces_within(&self, fixed: usize) -> usize {
+        fixed / self.shares * self.shares * self.scheme.pieces + fixed % self.shares
+    }
+
+    /// How many fixed chunks lie within so many of this plan's.
+    pub(crate) fn fixed_within(&self, chunks: usize) -> usize {
+        let row = self.shares * self.scheme.pieces;
+        chunks / row * self.shares + (chunks % row).saturating_sub(row - self.shares)
     }
 
     /// For an allreduce that is done in place, elsewhere than in the output.
@@ -103,17 +142,12 @@ impl<'a> Hierarchy<'a> {
         Self { work: Some(work), ..self }
     }
 
-    pub(crate) fn longest_chunk(&self) -> usize {
+    fn longest_chunk(&self) -> usize {
         self.range_in_share(0).len()
     }
 
-    /// Where the chunk lies in the output.
-    pub(crate) fn range(&self, chunk: usize) -> Range<usize> {
-        self.result(chunk).range()
-    }
-
     /// The rank that works on the chunk for this node.
-    pub(crate) fn owner_here(&self, chunk: usize) -> Rank {
+    fn owner_here(&self, chunk: usize) -> Rank {
         self.owner(self.in_round(chunk), self.topology.node())
     }
 
@@ -153,7 +187,18 @@ impl<'a> Hierarchy<'a> {
 
     /// The chunk's length, on a rank that has no buffer for it too.
     fn len(&self, chunk: usize) -> usize {
-        self.contribution(chunk).len.max(self.result(chunk).len)
+        match self.rounds.shape {
+            Shape::AllGather => self.result(chunk).len,
+            _ => self.contribution(chunk).len.max(self.result(chunk).len),
+        }
+    }
+
+    fn placed(&self, chunk: usize, starts: &[usize]) -> Place {
+        let row = self.in_round(chunk) / self.shares;
+        let whole = self.chunks.range(row / self.scheme.pieces);
+        let start = starts[self.uncut(chunk)] + self.range_in_share(row).start - whole.start;
+        let len = self.len(chunk);
+        if len > 0 { Place { area: Area::Output, start, len } } else { Place::EMPTY }
     }
 
     /// The rank that has or wants the chunk, if only one does.
@@ -171,7 +216,7 @@ impl<'a> Hierarchy<'a> {
     fn owner(&self, chunk: usize, node: Node) -> Rank {
         let ranks = self.topology.layout.ranks_on(node);
         let anchor = self.anchor(chunk).filter(|_| self.anchor_node(chunk) == Some(node));
-        anchor.unwrap_or_else(|| ranks[chunk % ranks.len()])
+        anchor.unwrap_or_else(|| ranks[self.uncut(chunk) % ranks.len()])
     }
 
     /// Which of so many candidates is the chunk's home. A few homes are neighbours, which gives
@@ -232,22 +277,26 @@ impl<'a> Hierarchy<'a> {
     }
 
     fn has_neighbours(&self) -> bool {
-        self.has_node_steps && self.topology.ranks_here().len() > 1
+        self.starts.is_none() && self.topology.ranks_here().len() > 1
     }
 
     fn progress(&self, chunk: usize) -> Progress {
         let longest = self.longest_chunk();
         let wants_result = self.rounds.shape.spreads()
             || self.anchor(self.in_round(chunk)) == Some(self.topology.me);
-        let work = if wants_result {
-            self.result(chunk)
-        } else {
-            let start = chunk % self.pipeline.window * longest;
-            Place { area: Area::Scratch, start, len: self.len(chunk) }
+        let placed = self.starts.map(|starts| self.placed(chunk, starts));
+        let work = match placed {
+            Some(place) => place,
+            None if wants_result => self.result(chunk),
+            None => {
+                let start = chunk % self.pipeline.window * longest;
+                Place { area: Area::Scratch, start, len: self.len(chunk) }
+            }
         };
         let start = self.in_round(chunk) % self.pipeline.group * self.stack_depth() * longest;
         let stack = Place { area: Area::Stack, start, len: longest };
-        Progress::new(self.contribution(chunk), work, stack, self.topology.ranks_here().len())
+        let first = placed.unwrap_or_else(|| self.contribution(chunk));
+        Progress::new(first, work, stack, self.topology.ranks_here().len())
     }
 
     fn plan_as_owner(&self, chunk: usize, step: &mut impl FnMut(When, Action)) {
@@ -372,7 +421,7 @@ impl Planner for Hierarchy<'_> {
         if owner == self.topology.me {
             return self.plan_as_owner(chunk, &mut step);
         }
-        if !self.has_node_steps {
+        if self.starts.is_some() {
             return;
         }
         let shape = self.rounds.shape;
@@ -391,7 +440,7 @@ impl Planner for Hierarchy<'_> {
     }
 
     fn scratch_bytes(&self) -> usize {
-        if self.rounds.shape.spreads() || self.topology.is_one_node() {
+        if self.rounds.shape.spreads() || self.topology.is_one_node() || self.starts.is_some() {
             return 0;
         }
         self.pipeline.window * self.longest_chunk()

@@ -17,6 +17,6 @@ mod step;
 
 pub(crate) use algorithm::Algorithm;
 pub(crate) use cost::contention;
-pub(crate) use hierarchy::Hierarchy;
-pub(crate) use select::{select, takes_one_frame};
+pub(crate) use hierarchy::FixedChunk;
+pub(crate) use select::{fixed_chunks, has_fixed_chunks, select, takes_one_frame};
 pub(crate) use step::{Action, Area, Key, Pipeline, Place, Planner, When};

@@ -14,6 +14,8 @@ pub(super) struct Pairwise<'a> {
     pub window_bytes: usize,
     /// The frames in a burst. It is the same on every rank.
     pub burst: usize,
+    /// Whether it leaves out the shares that stay in the node.
+    pub skips_node: bool,
 }
 
 /// What a rank does in one turn of one tick.
@@ -71,8 +73,9 @@ impl Pairwise<'_> {
         frame: impl Fn(Place) -> Option<Place>,
     ) -> Option<Action> {
         let Self { topology, rounds, .. } = self;
-        let input = |rank| frame(Place::input(rounds, rank));
-        let output = |rank| frame(Place::output(rounds, rank));
+        let is_moved = |rank| !(self.skips_node && topology.is_near(rank));
+        let input = |rank| frame(Place::input(rounds, rank)).filter(|_| is_moved(rank));
+        let output = |rank| frame(Place::output(rounds, rank)).filter(|_| is_moved(rank));
         let to = topology.after(turn);
         let from = topology.before(turn);
         match part {

@@ -7,6 +7,7 @@
 use super::{
     algorithm::Algorithm,
     cost::{ASSUMED_BANDWIDTH, Candidate, FEW_MEMBERS, Model},
+    hierarchy::{FixedChunk, Hierarchy},
     routes::Route,
     scheme::Scheme,
 };
@@ -72,6 +73,22 @@ pub(crate) fn select<R>(topology: &Topology, estimates: &Estimates, task: &Task<
     if is_short { Algorithm::Overlay(scheme) } else { Algorithm::Hierarchy(scheme) }
 }
 
+/// Whether a task between nodes has [`fixed_chunks`]. Smaller ones are cut to suit the estimates.
+pub(crate) fn has_fixed_chunks<R>(topology: &Topology, task: &Task<R>) -> bool {
+    task.shape != Shape::Exchange
+        && task.bytes() > topology.sizes.tree
+        && !takes_one_frame(topology, task)
+}
+
+/// The chunks of each round, in which any algorithm that is selected for the task agrees.
+pub(crate) fn fixed_chunks<R>(topology: &Topology, task: &Task<R>) -> Option<Vec<Vec<FixedChunk>>> {
+    let algorithm =
+        has_fixed_chunks(topology, task).then(|| select(topology, &Estimates::NOMINAL, task));
+    let Algorithm::Hierarchy(scheme) = algorithm? else { return None };
+    let whole = Scheme { pieces: 1, ..scheme };
+    Some(Hierarchy::new(topology, &whole, task.all_rounds(topology)).fixed_chunks())
+}
+
 fn exchange(topology: &Topology, estimates: &Estimates, is_varying: bool) -> Algorithm {
     let Topology { layout, sizes, .. } = topology;
     let speed = if layout.site_count() > 1 { estimates.between } else { estimates.inside };
@@ -81,7 +98,11 @@ fn exchange(topology: &Topology, estimates: &Estimates, is_varying: bool) -> Alg
     let has_bursts = !is_varying && layout.node_count() > FEW_MEMBERS;
     let burst = if has_bursts { sizes.window.div_ceil(sizes.chunk) } else { 1 };
     let least = if has_bursts { 2 * sizes.chunk } else { sizes.window };
-    Algorithm::Pairwise { window_bytes: least + in_flight(speed, SHARED_HEADROOM), burst }
+    Algorithm::Pairwise {
+        window_bytes: least + in_flight(speed, SHARED_HEADROOM),
+        burst,
+        skips_node: false,
+    }
 }
 
 /// The bytes that keep a link busy through a round trip.

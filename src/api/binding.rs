@@ -100,7 +100,12 @@ impl RawOp {
     /// Starts the call. Its error counts as given to the program only once
     /// [`check`](HeterParallelContext::check) has given it.
     pub fn start(self, context: &HeterParallelContext) -> Request {
-        context.inner.start(Started { op: Box::new(self), guard: None })
+        context.inner.start(Started { op: Box::new(self), guard: None, is_queued: true })
+    }
+
+    /// Puts a collective into the CUDA graph that its buffers' stream is capturing.
+    pub fn capture(mut self, context: &HeterParallelContext) -> Result<()> {
+        context.inner.capture(self.op())
     }
 }
 
@@ -120,7 +125,8 @@ pub fn has_open_calls(context: &HeterParallelContext, classes: &[Class]) -> bool
 }
 
 /// For a program that is about to end without dropping its context. As a drop would, it ends the
-/// process if a stream waits behind a failure that the program has not been given.
+/// process if a stream waits behind a failure that the program has not been given. Messages that are
+/// still waiting on a device give it up.
 pub fn exit_if_unacknowledged(context: &HeterParallelContext) {
-    context.inner.gate().shut_down();
+    context.inner.leave_device();
 }

@@ -11,6 +11,7 @@ mod faults;
 mod joining;
 mod lineage;
 mod message_calls;
+mod on_stream;
 mod owned;
 mod pending;
 mod scope;
@@ -20,6 +21,7 @@ mod streams;
 
 pub use context::HeterParallelContext;
 pub use message_calls::Envelope;
+pub use on_stream::{OnStream, Queued};
 pub use pending::{Failed, Pending};
 pub use scope::Scope;
 pub use store::Store;

@@ -49,7 +49,8 @@ impl<'env> Scope<'env> {
         // SAFETY: `scope` does not return, so `'env` does not end, while the guard below lives, and
         // the engine drops that only after the op.
         let op = unsafe { std::mem::transmute::<Box<dyn OwnedOp + 'env>, Box<dyn OwnedOp>>(op) };
-        self.context.inner.start(Started { op, guard: Some(Box::new(self.calls.clone())) })
+        let guard = Box::new(self.calls.clone());
+        self.context.inner.start(Started { op, guard: Some(guard), is_queued: false })
     }
 
     pub(super) fn rank(&self) -> usize {

@@ -14,7 +14,7 @@ use crate::{
 
 impl HeterParallelContext {
     fn submit(&self, op: Box<dyn OwnedOp>) -> Request {
-        self.inner.start(Started { op, guard: None })
+        self.inner.start(Started { op, guard: None, is_queued: false })
     }
 }
 

@@ -35,16 +35,15 @@ impl HeterParallelContext {
         self.inner.binding().stream(Some(compute.device()))?.follow(compute)
     }
 
-    /// Makes `compute` wait, on the device, for every collective started so far. It blocks until
-    /// their last stage is queued, and fails if one of them has failed.
+    /// Makes `compute` wait, on the device, for every collective started so far. It blocks only
+    /// for those on the host, and while a node is making its communicator. It fails if one has failed.
     ///
     /// If the last of them fails later, `compute` stays behind it until its handle, or any other
     /// call on this context, has given the error. Where none has within five seconds, the process
     /// ends with the diagnosis. So to survive a lost rank, wait for the handle before the stream.
     pub fn wait_comm(&self, compute: &Stream) -> Result<()> {
         refuse_capture("wait_comm", compute)?;
-        self.inner
-            .report(self.inner.wait_until_launched().and_then(|()| self.inner.gate().close()))?;
+        self.inner.await_queueing()?;
         compute.follow(&self.inner.binding().stream(Some(compute.device()))?)
     }
 

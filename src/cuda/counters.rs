@@ -1,110 +1,77 @@
-//! Two counters in pinned memory, through which a stream and the host wait for each other. The
-//! host's side needs no call to the driver, and so never waits for the driver's lock.
+//! Counters in pinned memory, through which a stream and the host wait for each other. The host's
+//! side needs no call to the driver, and so never waits for the driver's lock.
 
-use super::{Stream, memory::Pinned};
-use crate::error::Result;
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU32, Ordering},
-    },
-    thread::{Builder, JoinHandle},
-    time::{Duration, Instant},
+use super::{Device, memory::Pinned};
+use crate::{error::Result, sync::lock};
+use std::sync::{
+    Mutex,
+    atomic::{AtomicU64, Ordering},
 };
 
-/// Where the counters lie in their memory, each on a cache line of its own.
-const EXECUTED: usize = 0;
-const CONFIRMED: usize = 128;
-const BYTES: usize = 256;
+/// So many calls of a process can be in flight on a GPU.
+const PAIRS: usize = 16_384;
+/// A pair's counters only ever grow, so a kernel that looks late is still let go. Each use of the
+/// pair has this much of their range.
+pub(super) const RANGE: u64 = 1 << 28;
 
-const HEALTH_PERIOD: Duration = Duration::from_secs(1);
+#[repr(C, align(64))]
+pub(super) struct Counter(AtomicU64);
 
-/// They count the calls that a stream has executed, and those that the host has confirmed.
-pub(crate) struct Counters {
-    stream: Stream,
+impl Counter {
+    pub fn get(&self) -> u64 {
+        self.0.load(Ordering::Acquire)
+    }
+
+    pub fn set(&self, value: u64) {
+        self.0.store(value, Ordering::SeqCst);
+    }
+
+    pub fn raise(&self, value: u64) {
+        self.0.fetch_max(value, Ordering::SeqCst);
+    }
+}
+
+/// As in the kernels.
+#[repr(C)]
+pub(super) struct Counters {
+    /// How many signals the device has given.
+    pub reached: Counter,
+    /// How many of its waits the host has ended.
+    pub released: Counter,
+}
+
+pub(super) struct CounterTable {
     memory: Pinned,
-    queued: AtomicU32,
+    free: Mutex<Vec<usize>>,
 }
 
-// SAFETY: the memory is used only through atomics.
-unsafe impl Sync for Counters {}
-
-impl Counters {
-    pub fn new(stream: &Stream) -> Result<Arc<Self>> {
-        let memory = Pinned::new(stream.device(), BYTES)?;
+impl CounterTable {
+    pub fn new(device: &Device) -> Result<Self> {
+        let bytes = PAIRS * size_of::<Counters>();
+        let memory = Pinned::new(device, bytes)?;
         // SAFETY: nothing else knows of the memory yet.
-        unsafe { memory.at(0, BYTES).write_bytes(0, BYTES) };
-        Ok(Arc::new(Self { stream: stream.clone(), memory, queued: AtomicU32::new(0) }))
+        unsafe { memory.at(0, bytes).write_bytes(0, bytes) };
+        Ok(Self { memory, free: Mutex::new((0..PAIRS).rev().collect()) })
     }
 
-    fn counter(&self, offset: usize) -> &AtomicU32 {
-        // SAFETY: the place is aligned and initialised, and lives as long as `self`.
-        unsafe { AtomicU32::from_ptr(self.memory.at(offset, size_of::<u32>()).cast()) }
+    pub fn pair(&self, index: usize) -> &Counters {
+        let size = size_of::<Counters>();
+        // SAFETY: pinned memory starts on a page. The pair is initialised, and holds only atomics.
+        unsafe { &*self.memory.at(index * size, size).cast() }
     }
 
-    /// Ends a call on the stream.
-    pub fn queue_completion(self: &Arc<Self>) -> Result<Completion> {
-        let number = self.queued.fetch_add(1, Ordering::Relaxed).wrapping_add(1);
-        // SAFETY: `drop` waits for the stream before the memory is freed.
-        unsafe { self.stream.write_value(self.counter(EXECUTED), number) }?;
-        Ok(Completion { counters: self.clone(), number })
-    }
-}
-
-impl Drop for Counters {
-    fn drop(&mut self) {
-        let _ = self.stream.synchronize();
-    }
-}
-
-/// The end of one call on the stream.
-#[derive(Clone)]
-pub(crate) struct Completion {
-    counters: Arc<Counters>,
-    number: u32,
-}
-
-impl Completion {
-    /// Whether the stream has come this far. It may have, with a wrong result, if a rank was lost.
-    pub(crate) fn has_executed(&self) -> bool {
-        self.counters.counter(EXECUTED).load(Ordering::Acquire) == self.number
+    /// Returns the index of a free pair, and the value from which both of its counters now start.
+    pub fn take(&self) -> Option<(usize, u64)> {
+        let index = lock(&self.free).pop()?;
+        let Counters { reached, released } = self.pair(index);
+        let origin = (released.get() / RANGE + 1) * RANGE;
+        reached.set(origin);
+        released.set(origin);
+        Some((index, origin))
     }
 
-    /// Makes what the stream queues from now on wait for [`confirm`](Self::confirm).
-    pub(super) fn await_confirmation(&self) -> Result<()> {
-        // SAFETY: the counters wait for the stream before their memory is freed.
-        unsafe { self.counters.stream.wait_value(self.counters.counter(CONFIRMED), self.number) }
-    }
-
-    pub(super) fn confirm(&self) {
-        self.counters.counter(CONFIRMED).store(self.number, Ordering::Release);
-    }
-}
-
-/// A device that has failed never writes its counter. So during a long wait this asks the driver,
-/// from a thread that holds nobody up if it blocks there.
-pub(crate) struct HealthCheck<'a> {
-    stream: &'a Stream,
-    asked: Instant,
-    thread: Option<JoinHandle<Result<()>>>,
-}
-
-impl<'a> HealthCheck<'a> {
-    pub fn new(stream: &'a Stream) -> Self {
-        Self { stream, asked: Instant::now(), thread: None }
-    }
-
-    /// Fails once the driver has reported a failure.
-    pub fn poll(&mut self) -> Result<()> {
-        if let Some(thread) = self.thread.take_if(|thread| thread.is_finished()) {
-            return thread.join().unwrap_or(Ok(()));
-        }
-        if self.thread.is_none() && self.asked.elapsed() > HEALTH_PERIOD {
-            let stream = self.stream.clone();
-            let builder = Builder::new().name("tierce-health".into());
-            self.thread = builder.spawn(move || stream.check_health()).ok();
-            self.asked = Instant::now();
-        }
-        Ok(())
+    /// The device must have given all its signals.
+    pub fn put_back(&self, index: usize) {
+        lock(&self.free).push(index);
     }
 }

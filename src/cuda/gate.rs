@@ -1,20 +1,21 @@
 //! Keeps a failed call from being seen as a result, once a caller's stream has been made to follow it.
 //!
 //! A kernel of NCCL's also ends when it is aborted, here or on another rank, and its output is then
-//! wrong. So the stream waits further, until the host confirms that every rank of the node has
-//! finished. After a failure it goes on only once the program has been given an error. A program
+//! wrong. So every call ends with a wait, until the host confirms that it has succeeded. After a
+//! failure, a stream that follows it goes on only once the program has been given an error. A program
 //! that waits for the stream can be given none, so its process is ended.
 //!
 //! Aborting NCCL waits for the whole device with the driver's lock held, and so for every closed
-//! gate in the process. So no abort comes before the first error has been given, and that error
-//! counts for all the calls that are then in flight, on any context.
+//! gate in the process. So while a stream follows any call, no abort comes before the first error has
+//! been given, and that error counts for all the calls that are then in flight, on any context.
 
-use super::{counters::Completion, nccl::Communicator};
+use super::Flight;
 use crate::{
     error::{Error, ErrorKind, Result},
     sync::{lock, wait_until},
 };
 use std::{
+    collections::VecDeque,
     io::Write,
     sync::{Arc, Condvar, Mutex},
     thread::{self, JoinHandle},
@@ -23,134 +24,222 @@ use std::{
 
 /// How long a program has to come for the error.
 const GRACE: Duration = Duration::from_secs(5);
+/// `ncclCommAbort` sets its flag first of all, but nothing shows when it has.
+const ABORT_LEAD: Duration = Duration::from_millis(50);
 
-/// How many contexts have given their failure to the program. Its lock comes before a gate's.
-static ACKNOWLEDGED: Mutex<u64> = Mutex::new(0);
+struct Process {
+    /// How many contexts have given their failure to the program.
+    acknowledged: u64,
+    /// How many calls hold a stream of the program's.
+    followed: usize,
+}
+
+/// Its lock comes before a gate's.
+static PROCESS: Mutex<Process> = Mutex::new(Process { acknowledged: 0, followed: 0 });
 static CHANGED: Condvar = Condvar::new();
 
-/// A context has one. Its calls end in order, so at most one is launched and not yet confirmed.
+/// What stops a context's kernels after a failure. It calls its argument once they have been told.
+type Stop = Box<dyn FnOnce(&dyn Fn()) + Send>;
+
+/// A context has one, which knows all its calls on the device that have not been confirmed.
 #[derive(Default)]
 pub(crate) struct Gate(Mutex<State>);
 
+struct Entry {
+    flight: Arc<Flight>,
+    is_followed: bool,
+    has_failed: bool,
+}
+
 #[derive(Default)]
 struct State {
-    /// What [`ACKNOWLEDGED`] was when the latest call began.
+    /// How many failures had been acknowledged when the latest call was issued.
     acknowledged_before: u64,
-    unconfirmed: Option<Completion>,
-    /// Whether the stream waits for that call's confirmation.
-    is_closed: bool,
+    entries: VecDeque<Entry>,
+    /// Calls that have failed and been let go. They may have left work on the device.
+    abandoned: Vec<Arc<Flight>>,
     failure: Option<Error>,
     /// Whether this context has given its failure to the program.
     is_acknowledged: bool,
     is_shutting_down: bool,
-    watchdog: Option<JoinHandle<()>>,
+    is_watched: bool,
+    watchdogs: Vec<JoinHandle<()>>,
 }
 
 impl State {
-    fn may_open(&self, acknowledged: u64) -> bool {
-        self.is_acknowledged || acknowledged > self.acknowledged_before
+    fn may_open(&self, process: &Process) -> bool {
+        self.is_acknowledged
+            || process.acknowledged > self.acknowledged_before
+            || process.followed == 0
+    }
+
+    fn is_followed(&self) -> bool {
+        self.entries.iter().any(|entry| entry.is_followed)
+    }
+
+    fn find(&self, flight: &Arc<Flight>) -> Option<usize> {
+        self.entries.iter().position(|entry| Arc::ptr_eq(&entry.flight, flight))
     }
 }
 
 impl Gate {
-    /// A call on the device begins.
-    pub(crate) fn begin(&self) {
-        let acknowledged = *lock(&ACKNOWLEDGED);
-        let mut state = lock(&self.0);
-        if state.failure.is_none() {
-            state.acknowledged_before = acknowledged;
-        }
-    }
-
-    /// A started call has queued its last stage.
-    pub(crate) fn expect(&self, completion: Option<Completion>) {
-        lock(&self.0).unconfirmed = completion;
-    }
-
-    /// Makes the communication stream wait until the call that was launched last is confirmed.
-    pub(crate) fn close(&self) -> Result<()> {
+    /// A call is issued. It must be confirmed or failed, unless this gives the context's failure.
+    pub(crate) fn admit(&self, flight: &Arc<Flight>) -> Result<()> {
+        let process = lock(&PROCESS);
         let mut state = lock(&self.0);
         if let Some(failure) = &state.failure {
             return Err(failure.clone());
         }
-        let Some(completion) = state.unconfirmed.clone() else { return Ok(()) };
-        state.is_closed = true;
-        // The driver may block, and `open` must not.
-        drop(state);
-        completion.await_confirmation()
+        state.acknowledged_before = process.acknowledged;
+        let flight = flight.clone();
+        state.entries.push_back(Entry { flight, is_followed: false, has_failed: false });
+        Ok(())
     }
 
-    /// Lets the stream go on. A call does so once it has succeeded on every rank of the node.
-    pub(crate) fn open(&self) {
+    /// A stream of the program's is about to wait for a call that has been queued. Returns false if it
+    /// must not, since the call may have failed.
+    pub(crate) fn note_follower(&self, flight: &Arc<Flight>) -> bool {
+        let mut process = lock(&PROCESS);
         let mut state = lock(&self.0);
-        state.is_closed = false;
-        if let Some(completion) = state.unconfirmed.take() {
-            completion.confirm();
+        if state.failure.is_some() || flight.check().is_err() {
+            return false;
+        }
+        if let Some(place) = state.find(flight) {
+            let was_followed = std::mem::replace(&mut state.entries[place].is_followed, true);
+            process.followed += usize::from(!was_followed);
+        }
+        true
+    }
+
+    /// Has the device run through the calls that pass `is_withdrawn`, unless a stream follows them.
+    pub(crate) fn let_go_unfollowed(&self, is_withdrawn: impl Fn(&Flight) -> bool) {
+        let state = lock(&self.0);
+        let unfollowed = state.entries.iter().filter(|entry| !entry.is_followed);
+        unfollowed
+            .filter(|entry| is_withdrawn(&entry.flight))
+            .for_each(|entry| entry.flight.let_go());
+    }
+
+    /// The call has succeeded, so its stream goes on.
+    pub(crate) fn confirm(&self, flight: &Arc<Flight>) {
+        flight.let_go();
+        drop(flight.return_buffers());
+        let mut process = lock(&PROCESS);
+        let mut state = lock(&self.0);
+        let entry = state.find(flight).and_then(|place| state.entries.remove(place));
+        process.followed -= usize::from(entry.is_some_and(|entry| entry.is_followed));
+        if state.failure.is_some() || process.followed == 0 {
+            CHANGED.notify_all();
         }
     }
 
-    /// The call has failed. A thread of its own aborts the communicator, once the gate may open.
-    pub(crate) fn fail(self: &Arc<Self>, error: &Error, communicator: Communicator) {
+    /// The call has failed. A thread of its own stops the context's kernels and lets its streams go
+    /// on, once the gate may open. One that was never admitted counts as followed: it is a replay.
+    pub(crate) fn fail(self: &Arc<Self>, flight: &Arc<Flight>, error: &Error, stop: Stop) {
+        flight.call_off(error);
+        let mut process = lock(&PROCESS);
         let mut state = lock(&self.0);
-        state.failure = Some(error.clone());
+        if let Some(place) = state.find(flight) {
+            state.entries[place].has_failed = true;
+        } else {
+            let flight = flight.clone();
+            state.entries.push_back(Entry { flight, is_followed: true, has_failed: true });
+            process.followed += 1;
+        }
+        state.failure.get_or_insert_with(|| error.clone());
+        CHANGED.notify_all();
+        if std::mem::replace(&mut state.is_watched, true) {
+            return;
+        }
         let gate = self.clone();
-        let watch = move || {
-            gate.await_program();
-            gate.open();
-            drop(communicator);
-        };
-        match thread::Builder::new().name("tierce-watchdog".into()).spawn(watch) {
-            Ok(watchdog) => state.watchdog = Some(watchdog),
-            Err(_) if state.is_closed => end_process(error),
-            Err(_) => {}
+        match thread::Builder::new().name("tierce-watchdog".into()).spawn(move || gate.watch(stop))
+        {
+            Ok(watchdog) => state.watchdogs.push(watchdog),
+            Err(_) => end_process(error),
         }
+    }
+
+    fn watch(&self, stop: Stop) {
+        self.await_program();
+        let flights = self.take_failed();
+        // Kernels whose ranks disagreed must know of the abort before they start. And the abort waits
+        // for the device, so only another thread can open the gate.
+        thread::scope(|scope| {
+            let (told, is_told) = std::sync::mpsc::channel();
+            let abort = move || stop(&|| _ = told.send(()));
+            let builder = thread::Builder::new().name("tierce-abort".into());
+            if builder.spawn_scoped(scope, abort).is_ok() && is_told.recv().is_ok() {
+                thread::sleep(ABORT_LEAD);
+            }
+            flights.iter().for_each(|flight| flight.let_go());
+            flights.iter().for_each(|flight| flight.abandon_buffers());
+        });
     }
 
     /// Returns once the gate may open, or else ends the process.
     fn await_program(&self) {
-        let acknowledged = wait_until(&CHANGED, lock(&ACKNOWLEDGED), GRACE, |acknowledged| {
+        let process = wait_until(&CHANGED, lock(&PROCESS), GRACE, |process| {
             let state = lock(&self.0);
-            state.may_open(*acknowledged) || state.is_shutting_down
+            state.may_open(process) || state.is_shutting_down
         });
         let state = lock(&self.0);
         if let Some(failure) = &state.failure
-            && state.is_closed
-            && !state.may_open(*acknowledged)
+            && state.is_followed()
+            && !state.may_open(&process)
         {
             end_process(failure);
         }
     }
 
-    /// The program is being given `error`. This returns once NCCL has been aborted.
+    /// Waits until the network is done with every call, since their memory may then be reused.
+    fn take_failed(&self) -> Vec<Arc<Flight>> {
+        let have_ended =
+            |_: &mut Process| lock(&self.0).entries.iter().all(|entry| entry.has_failed);
+        let mut process = wait_until(&CHANGED, lock(&PROCESS), Duration::MAX, have_ended);
+        let mut state = lock(&self.0);
+        let entries = std::mem::take(&mut state.entries);
+        process.followed -= entries.iter().filter(|entry| entry.is_followed).count();
+        CHANGED.notify_all();
+        let flights: Vec<_> = entries.into_iter().map(|entry| entry.flight).collect();
+        state.abandoned.extend(flights.iter().cloned());
+        state.is_watched = false;
+        flights
+    }
+
+    /// The program is being given `error`.
     #[cold]
     pub(crate) fn acknowledge(&self, error: &Error) {
         if error.kind() != ErrorKind::InvalidInput {
-            self.tell_watchdog(|state, acknowledged| {
-                *acknowledged += u64::from(!state.is_acknowledged);
-                state.is_acknowledged = true;
-            });
+            let mut process = lock(&PROCESS);
+            let was_acknowledged = std::mem::replace(&mut lock(&self.0).is_acknowledged, true);
+            process.acknowledged += u64::from(!was_acknowledged);
+            CHANGED.notify_all();
         }
     }
 
     /// The program will make no further call, so it can be given no error, unless as this panic.
     pub(crate) fn shut_down(&self) {
-        self.tell_watchdog(|state, _| {
+        {
+            let _process = lock(&PROCESS);
+            let mut state = lock(&self.0);
             state.is_acknowledged |= thread::panicking();
             state.is_shutting_down = state.failure.is_some();
-        });
+        }
+        CHANGED.notify_all();
+        self.await_watchdog();
     }
 
-    fn tell_watchdog(&self, change: impl FnOnce(&mut State, &mut u64)) {
-        let watchdog = {
-            let mut acknowledged = lock(&ACKNOWLEDGED);
-            let mut state = lock(&self.0);
-            change(&mut state, &mut acknowledged);
-            state.watchdog.take()
-        };
-        CHANGED.notify_all();
-        if let Some(watchdog) = watchdog {
+    /// After either of those, waits until NCCL has been aborted and the buffers may be used again.
+    pub(crate) fn await_watchdog(&self) {
+        let watchdogs = std::mem::take(&mut lock(&self.0).watchdogs);
+        for watchdog in watchdogs {
             let _ = watchdog.join();
         }
+    }
+
+    /// The calls that may have left work on the device.
+    pub(crate) fn take_abandoned(&self) -> Vec<Arc<Flight>> {
+        std::mem::take(&mut lock(&self.0).abandoned)
     }
 }
 

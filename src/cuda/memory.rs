@@ -40,6 +40,8 @@ pub(super) struct Pinned {
 
 // SAFETY: it owns plain memory.
 unsafe impl Send for Pinned {}
+// SAFETY: it gives out only addresses.
+unsafe impl Sync for Pinned {}
 
 impl Pinned {
     pub fn new(device: &Device, bytes: usize) -> Result<Self> {
@@ -47,6 +49,13 @@ impl Pinned {
         // SAFETY: the call fills one address.
         unsafe { cuda!(device, cuMemHostAlloc(&mut start, bytes, 0)) }?;
         Ok(Self { device: device.clone(), start: start.cast(), bytes })
+    }
+
+    pub fn span(&self) -> Span<'_> {
+        // SAFETY: the memory's owner waits for its streams before it frees it.
+        let mut span = unsafe { Span::new(self.start as u64, self.bytes) };
+        span.is_pinned = true;
+        span
     }
 
     pub fn at(&self, start: usize, len: usize) -> *mut u8 {

@@ -3,10 +3,16 @@
 //! `docs/gpu.md` lists what this code assumes of each, with its source.
 #![allow(unsafe_code)]
 
+mod arena;
 mod bounce;
+mod conversion;
 mod counters;
+mod disposal;
 mod driver;
+mod flight;
 mod gate;
+mod gpu;
+mod health;
 #[cfg(feature = "cudarc-019")]
 mod interop;
 mod kernels;
@@ -19,16 +25,20 @@ mod staging;
 mod stream;
 
 pub(crate) use bounce::{BounceBuffer, BounceBuffers};
-pub(crate) use counters::{Completion, Counters, HealthCheck};
+pub(crate) use conversion::Conversion;
+pub(crate) use disposal::{Disposable, outside_the_driver};
 pub use driver::Device;
+pub(crate) use flight::Flight;
 pub(crate) use gate::Gate;
-pub(crate) use kernels::{Kernel, Kernels};
+pub(crate) use gpu::{CALL_SCRATCH_BYTES, Gpu, SharedGpu};
+pub(crate) use health::HealthCheck;
+pub(crate) use kernels::{Kernels, Move};
 pub(crate) use loan::Loan;
 pub(crate) use memory::Allocation;
 pub(crate) use nccl::{Communicator, Group, Math, Nccl, UniqueId};
 pub use slice::DeviceSlice;
 pub(crate) use slice::Region;
 pub(crate) use span::Span;
-pub(crate) use staging::{Staging, StagingBuffer, Stretch};
+pub(crate) use staging::StagingBuffer;
 pub use stream::Stream;
 pub(crate) use stream::{CAPTURING, Event};

@@ -1,6 +1,6 @@
 //! The device buffer that calls take.
 
-use super::{Span, Stream, memory::Allocation, stream::Event};
+use super::{Disposable, Span, Stream, memory::Allocation, stream::Event};
 use crate::{
     element::{Bytes, Element},
     error::{Error, Result},
@@ -28,17 +28,29 @@ pub(crate) struct Region {
     pub stream: Stream,
     /// How far the stream had come when a call was started.
     mark: Mutex<Option<Result<Event>>>,
-    owner: Arc<dyn Any + Send + Sync>,
+    owner: Owner,
+}
+
+type Owner = Arc<Disposable<Box<dyn Any + Send + Sync>>>;
+
+fn shared(owner: impl Any + Send + Sync) -> Owner {
+    Arc::new(Disposable::new(Box::new(owner)))
 }
 
 impl Region {
     /// For work on the region's own stream, which its next user follows.
-    pub(super) fn span(&self) -> Span<'_> {
+    pub(crate) fn span(&self) -> Span<'_> {
         // SAFETY: memory is freed only after the work on its stream, by the driver or by its owner.
         unsafe { Span::new(self.address, self.bytes) }
     }
 
-    /// Spares a call that runs later from waiting for compute that is queued meanwhile.
+    /// The same memory, which this keeps alive too.
+    pub(crate) fn share(&self) -> Self {
+        let stream = self.stream.clone();
+        Self { stream, mark: Mutex::new(None), owner: self.owner.clone(), ..*self }
+    }
+
+    /// Spares a message that runs later from waiting for compute that is queued meanwhile.
     pub(crate) fn mark(&self) {
         *lock(&self.mark) = Some(self.stream.mark_outside_capture());
     }
@@ -58,7 +70,7 @@ impl Region {
 }
 
 impl<T: Element> DeviceSlice<T> {
-    fn new(stream: &Stream, address: u64, bytes: usize, owner: Arc<dyn Any + Send + Sync>) -> Self {
+    fn new(stream: &Stream, address: u64, bytes: usize, owner: Owner) -> Self {
         let region =
             Region { address, bytes, stream: stream.clone(), mark: Mutex::new(None), owner };
         Self { region, element: PhantomData }
@@ -66,7 +78,7 @@ impl<T: Element> DeviceSlice<T> {
 
     fn owning(stream: &Stream, memory: Allocation) -> Self {
         let Span { address, bytes, .. } = memory.span();
-        Self::new(stream, address, bytes, Arc::new(memory))
+        Self::new(stream, address, bytes, shared(memory))
     }
 
     /// Allocates `len` zeros on the stream's GPU.
@@ -101,7 +113,7 @@ impl<T: Element> DeviceSlice<T> {
         len: usize,
         owner: impl Any + Send + Sync,
     ) -> Self {
-        Self::new(stream, address, len * size_of::<T>(), Arc::new(owner))
+        Self::new(stream, address, len * size_of::<T>(), shared(owner))
     }
 
     /// The number of elements.

@@ -1,31 +1,25 @@
 //! Streams, the events between them, and copies on them.
 
 use super::{
-    Device, Span,
+    Device, Disposable, Span,
     driver::{
         bindings::{
             CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags, CUstreamCaptureStatus,
-            CUstreamWaitValue_flags,
         },
         check, cuda, cuda_code,
     },
 };
 use crate::error::{Error, Result};
-use std::{
-    any::Any,
-    ffi::c_void,
-    fmt,
-    ptr::null_mut,
-    sync::{Arc, atomic::AtomicU32},
-};
+use std::{any::Any, ffi::c_void, fmt, ptr::null_mut, sync::Arc};
 
-/// A call needs the host's threads and the other ranks, which a replay of the graph would lack.
-pub(crate) const CAPTURING: &str = "a stream that is capturing a CUDA graph, which cannot hold \
-                                    a call: make the call before or after the capture";
+/// Such a call needs the host's threads, which a replay of the graph would lack.
+pub(crate) const CAPTURING: &str = "a stream that is capturing a CUDA graph, which can hold only \
+                                    a queued collective on one node: make this call before or \
+                                    after the capture";
 
 /// A queue of work on a GPU. Its clones are the same stream.
 #[derive(Clone)]
-pub struct Stream(Arc<Queue>);
+pub struct Stream(Arc<Disposable<Queue>>);
 
 struct Queue {
     device: Device,
@@ -58,7 +52,7 @@ impl Stream {
         let flags = CUstream_flags::CU_STREAM_NON_BLOCKING.0;
         // SAFETY: the call fills one handle.
         unsafe { cuda!(device, cuStreamCreateWithPriority(&mut handle, flags, priority)) }?;
-        Ok(Self(Arc::new(Queue { device: device.clone(), handle, owner: None })))
+        Ok(Self(Arc::new(Disposable::new(Queue { device: device.clone(), handle, owner: None }))))
     }
 
     /// Borrows a `CUstream` or `cudaStream_t`. Null is the default stream.
@@ -72,7 +66,7 @@ impl Stream {
     ) -> Self {
         let device = device.clone();
         let handle = handle.cast();
-        Self(Arc::new(Queue { device, handle, owner: Some(Box::new(owner)) }))
+        Self(Arc::new(Disposable::new(Queue { device, handle, owner: Some(Box::new(owner)) })))
     }
 
     /// The `CUstream`, for launching work of your own.
@@ -142,29 +136,6 @@ impl Stream {
         self.wait(&other.mark()?)
     }
 
-    /// Queues a store to a counter, which follows the writes of all that is queued before it.
-    ///
-    /// # Safety
-    /// The counter must be in pinned memory that outlives the store.
-    pub(super) unsafe fn write_value(&self, counter: &AtomicU32, value: u32) -> Result<()> {
-        let address = counter.as_ptr() as u64;
-        // SAFETY: the caller's promise. A device reaches pinned memory by the host's address.
-        unsafe { cuda!(self.device(), cuStreamWriteValue32_v2(self.0.handle, address, value, 0)) }
-    }
-
-    /// Makes what is queued from now on wait until a counter has reached `value`. It may wrap.
-    ///
-    /// # Safety
-    /// The counter must be in pinned memory that outlives the wait.
-    pub(super) unsafe fn wait_value(&self, counter: &AtomicU32, value: u32) -> Result<()> {
-        let address = counter.as_ptr() as u64;
-        let flags = CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ.0;
-        // SAFETY: as above.
-        unsafe {
-            cuda!(self.device(), cuStreamWaitValue32_v2(self.0.handle, address, value, flags))
-        }
-    }
-
     pub(crate) fn copy(&self, to: Span, from: Span) -> Result<()> {
         assert_eq!(to.bytes, from.bytes);
         if to.bytes == 0 {
@@ -172,10 +143,14 @@ impl Stream {
         }
         // SAFETY: a span is memory that outlives the work on it.
         unsafe {
-            cuda!(
-                self.device(),
-                cuMemcpyDtoDAsync_v2(to.address, from.address, to.bytes, self.0.handle)
-            )
+            match (to.is_pinned, from.is_pinned) {
+                (true, _) => self.download(to.address as *mut u8, from),
+                (_, true) => self.upload(to, from.address as *const u8),
+                _ => cuda!(
+                    self.device(),
+                    cuMemcpyDtoDAsync_v2(to.address, from.address, to.bytes, self.0.handle)
+                ),
+            }
         }
     }
 
@@ -232,6 +207,8 @@ pub(crate) struct Event {
 
 // SAFETY: the driver's handles may be used from any thread.
 unsafe impl Send for Event {}
+// SAFETY: as above.
+unsafe impl Sync for Event {}
 
 impl Event {
     pub(crate) fn is_complete(&self) -> Result<bool> {

@@ -12,15 +12,15 @@ use std::ops::Range;
 /// How the tensors of one call are cut into buckets.
 pub(super) struct Buckets<'a> {
     /// It covers all the tensors, widened.
-    pub task: &'a Task<'a>,
+    pub task: Task<'a>,
     pub dtype: DType,
     pub world_size: usize,
 }
 
 /// The part of one tensor that lies in a bucket, in bytes.
-pub(super) struct Part {
-    pub in_tensor: Range<usize>,
-    pub in_bucket: Range<usize>,
+struct Part {
+    in_tensor: Range<usize>,
+    in_bucket: Range<usize>,
 }
 
 impl<'a> Buckets<'a> {
@@ -31,21 +31,19 @@ impl<'a> Buckets<'a> {
     }
 
     /// Each bucket's task, and the elements that it holds of all the tensors laid end to end.
-    pub fn each(&self) -> impl Iterator<Item = (Task<'a>, Range<usize>)> {
+    pub fn each(&self) -> impl Iterator<Item = (Task<'a>, Range<usize>)> + use<'a> {
+        let task = self.task;
         let size = self.dtype.widened().size();
         let total = self.task.output.total();
         (0..total.max(1)).step_by(ROUND_BYTES).map(move |start| {
             let bytes = ROUND_BYTES.min(total - start);
-            (
-                Task { output: Shares::Whole(bytes), ..*self.task },
-                start / size..(start + bytes) / size,
-            )
+            (Task { output: Shares::Whole(bytes), ..task }, start / size..(start + bytes) / size)
         })
     }
 
     /// The part of a tensor of `len` elements that is in `bucket`. `passed` counts the elements of
     /// the tensors before it, and this adds its own.
-    pub fn part(&self, len: usize, passed: &mut usize, bucket: &Range<usize>) -> Option<Part> {
+    fn part(&self, len: usize, passed: &mut usize, bucket: &Range<usize>) -> Option<Part> {
         let start = std::mem::replace(passed, *passed + len);
         let from = start.max(bucket.start);
         let to = bucket.end.min(start + len);

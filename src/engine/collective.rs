@@ -4,12 +4,11 @@ use super::{
     average::Buckets,
     call::Call,
     communicator::Communicator,
-    device::DeviceCall,
     estimator::Ticket,
     poll::{poll, retry},
     supervision::{Limit, Supervisor},
     survey::{MAX_FIGURES, Observations, survey},
-    workspace::Workspace,
+    workspace::{CourseMemory, Workspace},
 };
 use crate::{
     algorithms::Algorithm,
@@ -35,35 +34,52 @@ const MAX_LOGGED: usize = 1000;
 #[derive(Clone, Copy)]
 pub(super) struct Turn<'a> {
     pub number: u64,
-    /// Whether the program goes on meanwhile.
-    pub is_started: bool,
     /// How many of its sends the direct path has done.
     pub sends_done: usize,
     pub pace: &'a Pace,
 }
 
+/// All that the course of a collective depends on, besides its task.
+#[derive(Clone, Copy)]
+pub(super) struct Terms<'a> {
+    pub signature: Signature,
+    pub on_device: bool,
+    pub timeout: Option<Duration>,
+    pub turn: Turn<'a>,
+}
+
 impl Communicator {
+    /// On host memory.
     pub async fn collective(&self, op: Op<'_, '_>, turn: Turn<'_>) -> Result<()> {
+        let Op { kind, buffers, timeout } = op;
+        let mut workspace = self.resources.workspaces.take();
+        let Workspace { bounds, counts, course } = &mut *workspace;
+        let (signature, task) = self.checker.check(kind, &buffers, bounds);
+        let terms = Terms { signature, on_device: false, timeout, turn };
+        let work = self.conduct(terms, task, course, async |call, task| {
+            self.on_host(call, kind, task, buffers, counts).await
+        });
+        let outcome = work.await;
+        self.resources.workspaces.put_back(workspace);
+        outcome
+    }
+
+    /// Has `work` do a task, between all that comes before and after any. `task` may instead be what
+    /// the call has that is wrong.
+    #[inline]
+    pub async fn conduct(
+        &self,
+        Terms { signature, on_device, timeout, turn }: Terms<'_>,
+        task: Result<Task<'_>, String>,
+        CourseMemory { rates, steps }: &mut CourseMemory,
+        work: impl AsyncFnOnce(&mut Call<'_, JobChannel<'_>>, &Task<'_>) -> Result<(), Fault>,
+    ) -> Result<()> {
         if let Some(failure) = self.failure.get() {
             return Err(failure.clone());
         }
-        let Op { kind, mut buffers, timeout } = op;
-        let mut workspace = self.resources.workspaces.take();
-        let Workspace { bounds, counts, rates, steps } = &mut *workspace;
-        let (signature, mut task) = self.checker.check(kind, &buffers, bounds);
-        let mut device = None;
-        if buffers.is_on_device()
-            && let Ok(checked) = &task
-        {
-            match DeviceCall::prepare(&self.binding, checked, &mut buffers) {
-                Ok(prepared) => device = prepared,
-                Err(reason) => task = Err(reason),
-            }
-        }
-
         // The others must still hear of a refused call: if theirs differs, they would wait in vain.
         let signature = if task.is_ok() { signature } else { signature.refused() };
-        let channel = self.begin(signature, device.is_some(), turn);
+        let channel = self.begin(signature, on_device, turn);
         let start = self.membership.span_start();
         let estimates = self.estimator.initial;
         let mut call = Call { topology: &self.topology, estimates, channel: &channel, steps };
@@ -72,25 +88,18 @@ impl Communicator {
             if let Some(ticket) = self.estimator.admit(task) {
                 let work = self.estimate(&mut call, ticket, rates);
                 self.supervise(&channel, timeout, turn, pin!(work)).await?;
-                timed = self.estimator.begin(task).then_some(*task);
+                timed = self.estimator.begin(task).then_some(task);
             }
             if let Some(logged) = &self.logged {
                 self.log_choice(&mut lock(logged), signature, &call.select(task));
             }
         }
-        let outcome = match (task, device) {
-            (Ok(task), None) => {
-                let work = self.on_host(&mut call, kind, &task, buffers, counts);
-                self.supervise(&channel, timeout, turn, pin!(work)).await
-            }
-            (Ok(task), Some(device)) => {
-                let work = self.on_device(&mut call, device, kind, &task, &buffers, timeout, turn);
-                Box::pin(work).await
-            }
-            (Err(reason), _) => Box::pin(self.refuse(&mut call, &reason, timeout, turn)).await,
+        let outcome = match &task {
+            Ok(task) => self.supervise(&channel, timeout, turn, pin!(work(&mut call, task))).await,
+            Err(reason) => Box::pin(self.refuse(&mut call, reason, timeout, turn)).await,
         };
         if let (Some(task), Ok(())) = (timed, &outcome) {
-            self.estimator.observe(&self.topology, &call.estimates, &task);
+            self.estimator.observe(&self.topology, &call.estimates, task);
         }
         if let Some(start) = start {
             self.membership.span(
@@ -100,7 +109,6 @@ impl Communicator {
                 start,
             );
         }
-        self.resources.workspaces.put_back(workspace);
         outcome
     }
 
@@ -113,7 +121,10 @@ impl Communicator {
     ) -> JobChannel<'a> {
         let membership = &self.membership;
         membership.enter(turn.number);
-        membership.group.vote(turn.number, on_device);
+        // A later vote would hide that this rank has aborted NCCL.
+        if !membership.is_doomed(turn.number) {
+            membership.group.vote(turn.number, on_device);
+        }
         let signature = signature.numbered(turn.number);
         let channel =
             JobChannel::new(&membership.group, signature, turn.pace, membership.job.trace());
@@ -188,53 +199,21 @@ impl Communicator {
         mut buffers: Buffers<'_>,
         counts: &mut Vec<usize>,
     ) -> Result<(), Fault> {
-        if let Some(tensors) = buffers.list.take() {
-            let world_size = self.topology.world_size();
-            let buckets = Buckets { task, dtype: tensors.dtype(), world_size };
-            return buckets.average_on_host(call, tensors).await;
-        }
         if let Kind::AllToAllVarying { sent, expected } = kind {
             call.compare_counts(sent, expected, counts).await?;
         }
+        if let Some(device) = self.may_borrow(task)
+            && Box::pin(self.borrow_if_needed(device, call, task, &mut buffers)).await?
+        {
+            return Ok(());
+        }
+        if let Some(tensors) = buffers.list.take() {
+            let world_size = self.topology.world_size();
+            let buckets = Buckets { task: *task, dtype: tensors.dtype(), world_size };
+            return buckets.average_on_host(call, tensors).await;
+        }
         let (input, output) = buffers.on_host();
         call.run(task, input, output).await
-    }
-
-    #[expect(clippy::too_many_arguments)]
-    async fn on_device(
-        &self,
-        call: &mut Call<'_, JobChannel<'_>>,
-        device: DeviceCall,
-        kind: &Kind<'_>,
-        task: &Task<'_>,
-        buffers: &Buffers<'_>,
-        timeout: Option<Duration>,
-        turn: Turn<'_>,
-    ) -> Result<()> {
-        let channel = call.channel;
-        let mut gpu = lock(&self.gpu).take();
-        let mut loan = None;
-        let launched = || self.turns.launch(turn.number);
-        self.gate.begin();
-        let outcome = {
-            let mut work = pin!(async {
-                if let Kind::AllToAllVarying { sent, expected } = kind {
-                    call.compare_counts(sent, expected, &mut Vec::new()).await?;
-                }
-                let launched = turn.is_started.then_some(&launched as &dyn Fn());
-                device.run(call, task, buffers, &mut gpu, &mut loan, &self.gate, launched).await
-            });
-            let logged = poll_fn(|_| self.membership.job.log(|| poll(work.as_mut())));
-            self.supervise(channel, timeout, turn, pin!(logged)).await
-        };
-        if let (Some(gpu), Err(error)) = (&mut gpu, &outcome) {
-            self.membership.group.announce_abort();
-            gpu.abandon(&self.gate, error);
-        }
-        // This may wait for the driver's lock, so it comes after the gate has been told.
-        drop(loan);
-        *lock(&self.gpu) = gpu;
-        outcome
     }
 
     async fn refuse(

@@ -1,14 +1,15 @@
 //! All that the calls of one context share, on whichever thread they run.
 
 use super::{
-    device::{DeviceBinding, Gpu},
+    device::{DeviceBinding, DeviceContext},
     estimator::Estimator,
     resources::Resources,
+    started::IS_IN_CALLBACK,
     turns::Turns,
 };
 use crate::{
-    control::{Membership, Settlement},
-    cuda::Gate,
+    control::{HOOK_PERIOD, Membership, Settlement},
+    cuda::{Flight, Gate},
     element::Wires,
     error::{Error, ErrorKind, Result},
     op::{Checker, Signature, Trouble},
@@ -16,7 +17,7 @@ use crate::{
 };
 use std::{
     collections::BTreeSet,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{Arc, Mutex, OnceLock, Weak},
 };
 
 pub(super) struct Communicator {
@@ -30,8 +31,10 @@ pub(super) struct Communicator {
     pub failure: OnceLock<Error>,
     pub binding: DeviceBinding,
     pub gate: Arc<Gate>,
-    /// Made by the first call on a device. The call in progress takes it out.
-    pub gpu: Mutex<Option<Gpu>>,
+    /// Made by the first call on a device.
+    pub device: OnceLock<Result<Arc<DeviceContext>>>,
+    /// The collective that was issued last on a device, while it is in flight.
+    pub latest_flight: Mutex<Weak<Flight>>,
     /// The calls whose algorithm has been logged, if the log wants to hear of that.
     pub logged: Option<Mutex<BTreeSet<(Signature, String)>>>,
 }
@@ -68,7 +71,8 @@ impl Communicator {
             failure: OnceLock::new(),
             binding,
             gate: Arc::default(),
-            gpu: Mutex::new(None),
+            device: OnceLock::new(),
+            latest_flight: Mutex::default(),
             logged: is_debugging.then(Mutex::default),
         }
     }
@@ -108,6 +112,36 @@ impl Communicator {
     pub fn consult_hook(&self) {
         if let Err(reason) = self.membership.job.hook.consult() {
             self.abort(&reason);
+        }
+    }
+
+    #[inline]
+    pub fn opened_device(&self) -> Option<&Arc<DeviceContext>> {
+        self.device.get()?.as_ref().ok()
+    }
+
+    /// The same, if the node has settled on NCCL.
+    #[inline]
+    pub fn nccl_context(&self) -> Option<&Arc<DeviceContext>> {
+        self.opened_device().filter(|device| device.uses_nccl())
+    }
+
+    /// Waits until a call on the device has been queued, for a stream that is to wait for it. Returns
+    /// false if it may have failed, so that the caller must wait for its outcome instead.
+    pub fn prepare_to_follow(&self, flight: &Arc<Flight>) -> bool {
+        while !flight.is_queued_within(HOOK_PERIOD) {
+            self.consult_hook();
+        }
+        self.gate.note_follower(flight)
+    }
+
+    /// The program is being given `error`, so a stream that waits behind a failed call may go on.
+    #[cold]
+    pub fn acknowledge(&self, error: &Error) {
+        self.gate.acknowledge(error);
+        // The watchdog waits for calls that only the progress thread can end.
+        if error.kind() != ErrorKind::InvalidInput && !IS_IN_CALLBACK.get() {
+            self.gate.await_watchdog();
         }
     }
 

@@ -29,7 +29,8 @@ impl Communicator {
     #[inline(always)]
     pub fn run_directly(&self, op: &mut Op, number: u64) -> Reached {
         let is_observed = self.logged.is_some() || self.membership.job.trace().is_some();
-        if is_observed || op.buffers.is_on_device() || self.membership.is_doomed(number) {
+        let may_use_device = op.buffers.is_on_device() || self.nccl_context().is_some();
+        if is_observed || may_use_device || self.membership.is_doomed(number) {
             return Reached::Sends(0);
         }
         let Some(signature) = self.direct_signature(op) else { return Reached::Sends(0) };

@@ -4,7 +4,7 @@
 use super::{
     communicator::Communicator,
     completion::Outcome,
-    device::carry,
+    device::{InFlight, carry, carry_queued},
     messages::{
         Exchange, Failure, Label, Posted, Reached, Receive, Send, Table, Transfer, TransferId,
     },
@@ -50,9 +50,7 @@ impl Communicator {
         };
         self.membership.check_usable(title)?;
         // A failure of the driver is left for the message to meet, so that its peer hears of it too.
-        if buffers.is_on_device()
-            && buffers.regions().any(|r| r.stream.is_capturing().unwrap_or(false))
-        {
+        if buffers.is_on_device() && buffers.is_capturing().unwrap_or(false) {
             return Err(Error::invalid(format!("{title} has {CAPTURING}")));
         }
         let mut summary = Summary {
@@ -153,7 +151,7 @@ impl Communicator {
         drop(table);
         let posted = Posted::new(self.resources.table(), id);
         let limit = || Limit { timeout, since: None };
-        let mut message = pin!(self.finish_message(posted, &summary, &buffers, limit, &pace));
+        let mut message = pin!(self.finish_message(posted, &summary, &buffers, None, limit, &pace));
         waiter.block_on(|| poll(message.as_mut()))
     }
 
@@ -179,12 +177,18 @@ impl Communicator {
         posted: Posted<'_>,
         summary: &Summary,
         buffers: &Buffers<'_>,
+        queued: Option<&InFlight>,
         limit: impl Fn() -> Limit,
         pace: &Pace,
     ) -> Outcome {
-        let mut carrier = buffers
-            .is_on_device()
-            .then(|| Box::pin(carry(&posted, buffers, &self.resources.bounce_buffers, pace)));
+        let mut carrier = buffers.is_on_device().then(|| {
+            Box::pin(async {
+                match queued {
+                    Some(in_flight) => carry_queued(&posted, buffers, in_flight, pace).await,
+                    None => carry(&posted, buffers, &self.resources.bounce_buffers, pace).await,
+                }
+            })
+        });
         let mut supervisor = Supervisor::default();
         let supervised = retry(|| {
             if let Some(future) = &mut carrier

@@ -14,8 +14,6 @@ use std::task::{Poll, ready};
 pub(super) struct Memory<'a> {
     pub input: &'a [u8],
     pub output: &'a mut [u8],
-    /// Where `output` starts in the whole output.
-    pub output_start: usize,
     /// The chunks from this one on are not there yet.
     pub ready_chunks: usize,
     /// Whether a [`Lender`] answers for it, so that links need not copy what is sent from it.
@@ -37,7 +35,7 @@ impl<C: Channel> Lender<'_, C> {
             self.repay();
         }
         let Self { input, output, .. } = self;
-        Memory { input, output, output_start: 0, ready_chunks: usize::MAX, is_lent: true }
+        Memory { input, output, ready_chunks: usize::MAX, is_lent: true }
     }
 
     #[inline]
@@ -65,7 +63,7 @@ impl Areas<'_, '_> {
     fn read(&self, place: Place) -> &[u8] {
         match place.area {
             Area::Input => &self.memory.input[place.range()],
-            Area::Output => &self.memory.output[self.in_output(place)],
+            Area::Output => &self.memory.output[place.range()],
             Area::Scratch => &self.scratch[place.range()],
             Area::Stack => &self.stack[place.range()],
         }
@@ -73,9 +71,8 @@ impl Areas<'_, '_> {
 
     #[inline]
     fn write(&mut self, place: Place) -> &mut [u8] {
-        let in_output = self.in_output(place);
         match place.area {
-            Area::Output => &mut self.memory.output[in_output],
+            Area::Output => &mut self.memory.output[place.range()],
             Area::Scratch => &mut self.scratch[place.range()],
             Area::Stack => &mut self.stack[place.range()],
             Area::Input => unreachable!("an input is only read"),
@@ -85,10 +82,7 @@ impl Areas<'_, '_> {
     /// For places that do not overlap.
     #[inline]
     fn both(&mut self, from: Place, into: Place) -> (&[u8], &mut [u8]) {
-        let [source, target] = [from, into].map(|place| match place.area {
-            Area::Output => self.in_output(place),
-            Area::Input | Area::Scratch | Area::Stack => place.range(),
-        });
+        let [source, target] = [from.range(), into.range()];
         let Memory { input, output, .. } = self.memory;
         match (from.area, into.area) {
             (Area::Input, Area::Output) => (&input[source], &mut output[target]),
@@ -110,12 +104,6 @@ impl Areas<'_, '_> {
             let (from, into) = self.both(from, into);
             copy(into, from);
         }
-    }
-
-    #[inline]
-    fn in_output(&self, place: Place) -> std::ops::Range<usize> {
-        let start = place.start.saturating_sub(self.memory.output_start);
-        start..start + place.len
     }
 }
 

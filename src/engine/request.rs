@@ -8,6 +8,7 @@ use super::{
 };
 use crate::{
     control::{HOOK_PERIOD, Settlement},
+    cuda::{Flight, Stream},
     error::{Error, Result},
     net::Origin,
     transport::{Pace, Waiter},
@@ -24,6 +25,8 @@ pub struct Request {
     pub(super) communicator: Weak<Communicator>,
     pub(super) origin: Origin,
     pub(super) place: Place,
+    /// While a call is in flight on a device, a stream can follow it.
+    pub(super) flight: Weak<Flight>,
 }
 
 /// Where a call runs.
@@ -90,6 +93,25 @@ impl Request {
         }
     }
 
+    /// Makes `stream` wait for the call, on the device. For one that no stream can follow, or that has
+    /// failed, this blocks until it has ended.
+    pub fn order_before(&self, stream: &Stream) -> Result<()> {
+        self.origin.check()?;
+        if let (Some(flight), Some(communicator)) =
+            (self.flight.upgrade(), self.communicator.upgrade())
+            && communicator.prepare_to_follow(&flight)
+        {
+            return flight.precede(stream);
+        }
+        self.wait().map(drop)
+    }
+
+    /// Whether the call is in flight and has been queued, so that a stream can follow it at once.
+    pub fn is_queued(&self) -> bool {
+        let flight = self.origin.is_here().then(|| self.flight.upgrade()).flatten();
+        flight.is_some_and(|flight| flight.is_queued_within(Duration::ZERO))
+    }
+
     /// Has `waker` woken when the call ends, in place of any earlier one, and returns the outcome
     /// if it has ended already. It may then be woken or not.
     pub fn notify(&self, waker: &Waker) -> Option<Result<Option<usize>>> {
@@ -135,7 +157,7 @@ impl Request {
     /// The program is being given `error`, so a stream that waits behind the call may go on.
     pub(crate) fn acknowledge(&self, error: &Error) {
         if let Some(communicator) = self.communicator.upgrade().filter(|_| self.origin.is_here()) {
-            communicator.gate.acknowledge(error);
+            communicator.acknowledge(error);
         }
     }
 }

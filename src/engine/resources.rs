@@ -1,12 +1,13 @@
 //! What all the contexts of one job share in this process.
 
-use super::{messages::Table, workspace::Workspaces};
+use super::{device::Backlog, messages::Table, workspace::Workspaces};
 use crate::{control::Job, cuda::BounceBuffers, sync::lock};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 pub(super) struct Resources {
     pub job: Arc<Job>,
     pub workspaces: Workspaces,
+    pub backlog: Arc<Backlog>,
     pub bounce_buffers: BounceBuffers,
     /// Its lock comes before that of any link.
     messages: Mutex<Table>,
@@ -18,6 +19,7 @@ impl Resources {
             messages: Mutex::new(Table::new(job.links().clone())),
             job,
             workspaces: Workspaces::default(),
+            backlog: Arc::default(),
             bounce_buffers: BounceBuffers::default(),
         }
     }

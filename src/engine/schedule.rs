@@ -6,6 +6,7 @@
 use super::{
     collective::Turn,
     completion::Outcome,
+    device::DeviceWork,
     message::Summary,
     messages::{Posted, TransferId},
     poll::poll,
@@ -35,10 +36,38 @@ const MAX_OVERLAPPING_BYTES: usize = ROUND_BYTES;
 const MAX_OVERLAPPING_SCRATCH: usize = ROUND_BYTES / 4 * 3;
 
 pub(super) struct Submission {
-    pub op: Box<dyn OwnedOp>,
+    pub work: Work,
     pub ending: Ending,
-    /// For a message, which has been posted already.
-    pub message: Option<(TransferId, Summary)>,
+}
+
+pub(super) enum Work {
+    OnHost(Box<dyn OwnedOp>),
+    OnDevice(DeviceWork),
+    /// A message on a device, which has been posted already.
+    Message(Box<dyn OwnedOp>, TransferId, Summary),
+}
+
+/// What decides whether a collective may be in progress beside others.
+enum Company {
+    Alone,
+    /// Between nodes, beside those with other memory.
+    Host(Footprint),
+    /// Beside the like of it, since their stream keeps them in order.
+    Gates,
+}
+
+impl Company {
+    fn of(work: &mut Work) -> Self {
+        match work {
+            Work::OnHost(op) => Footprint::of(op.op().buffers).map_or(Self::Alone, Self::Host),
+            Work::OnDevice(work) if work.only_opens_gates() => Self::Gates,
+            Work::OnDevice(_) | Work::Message(..) => Self::Alone,
+        }
+    }
+
+    fn footprint(&self) -> Option<&Footprint> {
+        if let Self::Host(footprint) = self { Some(footprint) } else { None }
+    }
 }
 
 /// The host memory that a collective reads, and that it writes.
@@ -78,7 +107,7 @@ enum State<'a> {
 struct Task<'a> {
     state: State<'a>,
     ending: Ending,
-    footprint: Option<Footprint>,
+    company: Company,
 }
 
 /// The collectives of one context.
@@ -109,8 +138,8 @@ impl<'a> Schedule<'a> {
     }
 
     pub fn add(&mut self, submission: Submission) {
-        if submission.message.is_some() {
-            return self.messages.push(Task::new(submission, None, self.pace));
+        if matches!(submission.work, Work::Message(..)) {
+            return self.messages.push(Task::new(submission, Company::Alone, self.pace));
         }
         match self.lines.iter_mut().find(|line| line.is_for(&submission.ending)) {
             Some(line) => line.waiting.push_back(submission),
@@ -140,12 +169,12 @@ impl<'a> Line<'a> {
 
     fn poll(&mut self, pace: &'a Pace) {
         while let Some(next) = self.waiting.front_mut() {
-            let footprint = Footprint::of(next.op.op().buffers);
-            if !may_begin(&self.running, &next.ending, footprint.as_ref()) {
+            let company = Company::of(&mut next.work);
+            if !may_begin(&self.running, &next.ending, &company) {
                 break;
             }
             self.running
-                .extend(self.waiting.pop_front().map(|next| Task::new(next, footprint, pace)));
+                .extend(self.waiting.pop_front().map(|next| Task::new(next, company, pace)));
         }
         for task in &mut self.running {
             task.poll();
@@ -158,47 +187,59 @@ impl<'a> Line<'a> {
     }
 }
 
-fn may_begin(running: &VecDeque<Task>, next: &Ending, footprint: Option<&Footprint>) -> bool {
+fn may_begin(running: &VecDeque<Task>, next: &Ending, company: &Company) -> bool {
     let communicator = &next.communicator;
     let number = next.number.unwrap_or_default();
     let Some(last) = running.back() else { return communicator.turns.has_come(number) };
-    let mut others = running.iter().map(|task| task.footprint.as_ref());
-    let bytes: usize = others.clone().flatten().map(Footprint::bytes).sum();
-    let lacks_room = |next: &Footprint| {
-        next.written.len() < next.read.len() && bytes + next.bytes() > MAX_OVERLAPPING_SCRATCH
+    if last.ending.number != Some(number - 1) || running.len() >= MAX_OVERLAPPING_CALLS {
+        return false;
+    }
+    let next = match company {
+        Company::Host(footprint) if !communicator.topology.is_one_node() => footprint,
+        Company::Gates => return matches!(last.company, Company::Gates),
+        Company::Host(_) | Company::Alone => return false,
     };
-    !communicator.topology.is_one_node()
-        && !footprint.is_some_and(lacks_room)
-        && last.ending.number == Some(number - 1)
-        && running.len() < MAX_OVERLAPPING_CALLS
+    let mut others = running.iter().map(|task| task.company.footprint());
+    let bytes: usize = others.clone().flatten().map(Footprint::bytes).sum();
+    let lacks_room =
+        next.written.len() < next.read.len() && bytes + next.bytes() > MAX_OVERLAPPING_SCRATCH;
+    !lacks_room
         && bytes < MAX_OVERLAPPING_BYTES
-        && others.all(|other| other.zip(footprint).is_some_and(|(a, b)| !a.conflicts_with(b)))
+        && others.all(|other| other.is_some_and(|other| !other.conflicts_with(next)))
 }
 
 impl<'a> Task<'a> {
-    fn new(submission: Submission, footprint: Option<Footprint>, pace: &'a Pace) -> Self {
-        let Submission { mut op, ending, message } = submission;
+    fn new(Submission { work, ending }: Submission, company: Company, pace: &'a Pace) -> Self {
         let communicator = ending.communicator.clone();
         let completion = ending.completion.clone();
-        let number = ending.number.unwrap_or_default();
+        let in_flight = ending.in_flight.clone();
+        let turn = Turn { number: ending.number.unwrap_or_default(), sends_done: 0, pace };
         let future = async move {
-            let outcome = match message {
-                None => {
-                    let turn = Turn { number, is_started: true, sends_done: 0, pace };
-                    communicator.collective(op.op(), turn).await.map(|()| None)
+            match work {
+                Work::OnHost(mut op) => {
+                    let outcome = communicator.collective(op.op(), turn).await;
+                    release(op);
+                    outcome.map(|()| None)
                 }
-                Some((id, summary)) => {
+                Work::OnDevice(work) => {
+                    Box::pin(communicator.device_collective(work, turn)).await.map(|()| None)
+                }
+                Work::Message(mut op, id, summary) => {
                     let posted = Posted::new(communicator.resources.table(), id);
                     let Op { buffers, timeout, .. } = op.op();
                     let limit = || completion.limit(timeout);
                     let buffers = buffers.only_on_device();
-                    communicator.finish_message(posted, &summary, &buffers, limit, pace).await
+                    let queued = in_flight.as_ref();
+                    let outcome = communicator
+                        .finish_message(posted, &summary, &buffers, queued, limit, pace)
+                        .await;
+                    drop(buffers);
+                    release(op);
+                    outcome
                 }
-            };
-            release(op);
-            outcome
+            }
         };
-        Self { state: State::Running(Box::pin(future)), ending, footprint }
+        Self { state: State::Running(Box::pin(future)), ending, company }
     }
 
     /// Returns whether it is done. A panic fails the context, as any other fault of this rank would.

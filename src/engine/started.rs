@@ -3,6 +3,7 @@
 use super::{
     communicator::Communicator,
     completion::{Completion, Outcome},
+    device::InFlight,
 };
 use crate::op::{Class, Op};
 use std::{
@@ -22,6 +23,8 @@ pub(crate) struct Started {
     pub op: Box<dyn OwnedOp>,
     /// It is dropped after the call has ended and has let go of its buffers.
     pub guard: Option<Box<dyn Any + Send>>,
+    /// Whether a message on a device may wait there for its peer, so that a stream can follow it.
+    pub is_queued: bool,
 }
 
 /// Whom to tell of a started call's end.
@@ -32,6 +35,7 @@ pub(super) struct Ending {
     pub class: Class,
     /// For a collective.
     pub number: Option<u64>,
+    pub in_flight: Option<InFlight>,
 }
 
 thread_local! {
@@ -57,11 +61,14 @@ pub(super) fn release(mut op: Box<dyn OwnedOp>) {
 impl Ending {
     /// The call must have been released.
     pub fn end(self, outcome: Outcome) {
-        let Self { communicator, completion, guard, class, number } = self;
+        let Self { communicator, completion, guard, class, number, in_flight } = self;
         let outcome = match number {
             Some(number) => communicator.conclude(number, outcome.map(drop)).map(|()| None),
             None => outcome,
         };
+        if let Some(in_flight) = in_flight {
+            in_flight.conclude(&communicator, outcome.as_ref().err());
+        }
         let waker = completion.complete(outcome);
         if let Some(number) = number {
             communicator.end_turn(number);

@@ -5,6 +5,7 @@ use super::{
     simulation::{SimulatedCall, perform, run_rank, simulate},
 };
 use crate::{
+    algorithms::{Action, Area, Planner, fixed_chunks, select},
     op::{Fault, Shape, Shares, Task},
     topology::{Estimates, Layout, Node, NodeSet, Rank, Sizes, Speed, Topology},
     transport::simulated::{Model, Network},
@@ -137,6 +138,62 @@ fn no_measurement_changes_the_order_of_a_sum() {
         cases_with_a_choice += usize::from(traffic.len() > 1);
     }
     assert!(cases_with_a_choice > 100, "{cases_with_a_choice}");
+}
+
+/// A device is told where each chunk goes before its call has any estimates.
+#[test]
+fn no_measurement_changes_the_bytes_that_a_rank_owns() {
+    let mut cases_in_pieces = 0;
+    for seed in 0..2000 {
+        let rng = &mut Rng::with_seed(seed);
+        let layout = any_layout(rng);
+        let ranks = layout.world_size();
+        let estimates = any_estimates(rng, &layout);
+        let topology = Topology { layout, sizes: small_chunks(2), me: Rank(rng.usize(..ranks)) };
+        let each = rng.usize(1..20_000 / ranks);
+        let all = Shares::Equal { each, ranks };
+        let task = match shapes(rng.usize(..ranks))[rng.usize(..5)] {
+            Shape::AllGather => Task::moving(Shape::AllGather, Shares::Whole(each), all),
+            Shape::ReduceScatter => Task::moving(Shape::ReduceScatter, all, Shares::Whole(each)),
+            shape => Task::moving(shape, Shares::NONE, Shares::Whole(each * ranks)),
+        };
+        let fixed = fixed_chunks(&topology, &task).filter(|_| !topology.is_one_node());
+        let Some(fixed) = fixed.map(|rounds| rounds.concat()) else { continue };
+        let starts: Vec<_> = (0..fixed.len()).map(|chunk| chunk * 1000).collect();
+        let algorithm = select(&topology, &estimates, &task);
+        let plan = algorithm.hierarchy(&topology, task.all_rounds(&topology)).unwrap();
+        let plan = plan.between_nodes(&starts);
+        let pieces = plan.pipeline().chunks;
+        let mut touched = vec![BTreeSet::new(); fixed.len()];
+        for piece in 0..pieces {
+            plan.plan(piece, |_, action| {
+                let place = if let Action::Send { from, .. } = action {
+                    Some(from)
+                } else {
+                    action.target()
+                };
+                if let Some(place) =
+                    place.filter(|place| place.area == Area::Output && place.len > 0)
+                {
+                    let chunk = place.start / 1000;
+                    assert!(
+                        plan.pieces_within(chunk) <= piece && plan.fixed_within(piece) <= chunk
+                    );
+                    touched[chunk].extend(place.range());
+                }
+            });
+        }
+        for ((chunk, touched), start) in fixed.iter().zip(touched).zip(starts.iter().copied()) {
+            let len = if chunk.owner == topology.me { chunk.len } else { 0 };
+            assert!(touched.into_iter().eq(start..start + len), "{chunk:?} with seed {seed}");
+        }
+        assert_eq!(
+            (plan.pieces_within(fixed.len()), plan.fixed_within(pieces)),
+            (pieces, fixed.len())
+        );
+        cases_in_pieces += usize::from(pieces > fixed.len());
+    }
+    assert!(cases_in_pieces > 50, "{cases_in_pieces}");
 }
 
 #[test]

@@ -14,10 +14,11 @@ use std::sync::{
 #[derive(Default)]
 pub(super) struct Turns {
     issued: AtomicU64,
-    /// Up to the latest call that was started, and not made by a thread that waits for it.
-    started: AtomicU64,
-    /// Up to the latest call that has nothing more to queue on the device.
-    launched: AtomicU64,
+    /// Up to the latest call that was started, and that no stream can follow.
+    unfollowable: AtomicU64,
+    /// Up to the latest call that was started on the host and may have to launch NCCL, unless a call on
+    /// the device has been issued since.
+    may_launch: AtomicU64,
     ended: AtomicU64,
     /// By class, the started calls that have not let go of their buffers.
     open: [AtomicUsize; 3],
@@ -33,21 +34,28 @@ impl Turns {
         self.issued.fetch_add(1, SeqCst)
     }
 
-    pub fn issue_started(&self) -> u64 {
-        let number = self.issue();
-        self.started.fetch_max(number + 1, SeqCst);
-        number
+    /// The number that the next one will get.
+    pub fn next(&self) -> u64 {
+        self.issued.load(SeqCst)
+    }
+
+    pub fn note_unfollowable(&self, number: u64) {
+        self.unfollowable.fetch_max(number + 1, SeqCst);
+    }
+
+    pub fn note_may_launch(&self, number: u64) {
+        self.may_launch.fetch_max(number + 1, SeqCst);
+    }
+
+    /// Whether the call on the device that is being issued must be queued after one on the host.
+    pub fn take_open_host_call(&self) -> bool {
+        self.may_launch.swap(0, SeqCst) > self.ended.load(SeqCst)
     }
 
     /// Whether all the calls before this one have ended.
     #[inline]
     pub fn has_come(&self, number: u64) -> bool {
         self.ended.load(SeqCst) == number
-    }
-
-    pub fn launch(&self, number: u64) {
-        self.launched.store(number + 1, SeqCst);
-        self.notify();
     }
 
     /// Returns whether a later call has been issued, which may be waiting on a worker.
@@ -71,10 +79,16 @@ impl Turns {
         classes.iter().any(|&class| self.open[class as usize].load(SeqCst) > 0)
     }
 
-    /// Waits until every call started so far has queued its last stage, or has ended.
-    pub fn wait_until_launched(&self, meanwhile: impl Fn()) {
-        let started = self.started.load(SeqCst);
-        self.wait(|| self.launched.load(SeqCst).max(self.ended.load(SeqCst)) >= started, meanwhile);
+    /// Waits for the end of every call started so far that no stream can follow.
+    pub fn wait_for_unfollowable(&self, meanwhile: impl Fn()) {
+        let unfollowable = self.unfollowable.load(SeqCst);
+        self.wait(|| self.ended.load(SeqCst) >= unfollowable, meanwhile);
+    }
+
+    /// Waits for the end of every call issued so far.
+    pub fn wait_for_all(&self, meanwhile: impl Fn()) {
+        let issued = self.issued.load(SeqCst);
+        self.wait(|| self.ended.load(SeqCst) >= issued, meanwhile);
     }
 
     /// Waits for something that changes with these counters, and calls `meanwhile` now and then.

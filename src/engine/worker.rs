@@ -6,6 +6,7 @@ use super::{
 };
 use crate::{
     control::{Job, spawn_background},
+    cuda::outside_the_driver,
     sync::lock,
     transport::{LONGEST_SLEEP, Pace, Waiter},
 };
@@ -46,6 +47,7 @@ pub(super) struct Worker {
 }
 
 impl Worker {
+    /// With `messages`, it is the progress thread.
     pub fn spawn(
         name: &str,
         job: Arc<Job>,
@@ -55,7 +57,10 @@ impl Worker {
         let serve = {
             let job = job.clone();
             let inbox = inbox.clone();
-            move || serve(&job, &inbox, messages.as_deref())
+            move || match messages {
+                Some(messages) => outside_the_driver(|| serve(&job, &inbox, Some(&messages))),
+                None => serve(&job, &inbox, None),
+            }
         };
         Ok(Self { job, inbox, thread: Some(spawn_background(name, serve)?) })
     }

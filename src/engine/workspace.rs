@@ -20,6 +20,12 @@ pub(super) struct Workspace {
     pub bounds: Bounds,
     /// The counts that the other ranks will send.
     pub counts: Vec<usize>,
+    pub course: CourseMemory,
+}
+
+/// What a collective needs once it has been checked.
+#[derive(Default)]
+pub(super) struct CourseMemory {
     /// For a survey of the network.
     pub rates: Vec<f32>,
     pub steps: StepMemory,
@@ -121,8 +127,8 @@ impl Workspaces {
         if spare.is_empty() {
             spare.push(workspace);
         } else if spare.len() < MAX_SPARE {
-            workspace.steps.buffers.scratch = Vec::new();
-            workspace.steps.buffers.stack = Vec::new();
+            workspace.course.steps.buffers.scratch = Vec::new();
+            workspace.course.steps.buffers.stack = Vec::new();
             spare.insert(0, workspace);
         }
     }

@@ -4,6 +4,7 @@ use super::{BufferList, BufferMut, Collective, Input, Output};
 use crate::{
     cuda::Region,
     element::{DType, Element, Reduction},
+    error::Result,
 };
 use std::{borrow::Cow, time::Duration};
 
@@ -158,6 +159,13 @@ impl<'a> Buffers<'a> {
         self.input.is_some_and(|input| input.device.is_some())
             || self.output.as_ref().is_some_and(|output| output.device.is_some())
             || self.list.is_some() && self.regions().next().is_some()
+    }
+
+    /// Whether the stream of any is capturing a CUDA graph.
+    pub(crate) fn is_capturing(&self) -> Result<bool> {
+        let mut streams: Vec<_> = self.regions().map(|region| &region.stream).collect();
+        streams.dedup_by_key(|stream| stream.as_raw());
+        streams.into_iter().try_fold(false, |found, stream| Ok(found || stream.is_capturing()?))
     }
 
     pub(crate) fn only_on_device(self) -> Self {

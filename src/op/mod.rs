@@ -10,7 +10,7 @@ mod signature;
 mod task;
 
 pub use buffer::{Buffer, BufferMut};
-pub(crate) use buffer::{BufferList, Input, Operand, Output, Typed};
+pub(crate) use buffer::{BufferList, Input, Operand, Output, Readable, Typed, Writable};
 pub(crate) use call::{Buffers, Op};
 pub use call::{Class, Kind};
 pub(crate) use check::{Bounds, Checker};
@@ -19,4 +19,4 @@ pub use host_slice::HostSlice;
 pub(crate) use shares::{Shares, View};
 pub use signature::Collective;
 pub(crate) use signature::Signature;
-pub(crate) use task::{Rounds, Shape, Task};
+pub(crate) use task::{OwnedTask, Rounds, Shape, Task};

@@ -31,6 +31,16 @@ impl<'a> Shares<'a> {
         }
     }
 
+    /// The same shares if they borrow nothing, and otherwise a copy of their bounds.
+    pub(super) fn detach(self) -> (Shares<'static>, Option<Vec<usize>>) {
+        match self {
+            Self::Whole(bytes) => (Shares::Whole(bytes), None),
+            Self::Only(holder, bytes) => (Shares::Only(holder, bytes), None),
+            Self::Equal { each, ranks } => (Shares::Equal { each, ranks }, None),
+            Self::Bounded(bounds) => (Shares::NONE, Some(bounds.to_vec())),
+        }
+    }
+
     /// A rank for each distinct share.
     pub(crate) fn holders(self) -> impl Iterator<Item = Rank> + Clone + use<> {
         let ranks = match self {

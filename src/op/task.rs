@@ -53,6 +53,33 @@ pub(crate) struct Task<'a, R = Reducer> {
     pub encodings: Encodings,
 }
 
+/// A task that owns the bounds of its shares.
+pub(crate) struct OwnedTask {
+    /// Any shares that have bounds are missing here.
+    plain: Task<'static>,
+    input_bounds: Option<Vec<usize>>,
+    output_bounds: Option<Vec<usize>>,
+}
+
+impl OwnedTask {
+    pub(crate) fn new(task: &Task) -> Self {
+        let (input, input_bounds) = task.input.detach();
+        let (output, output_bounds) = task.output.detach();
+        let Task { shape, reducer, encodings, .. } = *task;
+        Self {
+            plain: Task { shape, input, output, reducer, encodings },
+            input_bounds,
+            output_bounds,
+        }
+    }
+
+    pub(crate) fn get(&self) -> Task<'_> {
+        let input = self.input_bounds.as_deref().map_or(self.plain.input, Shares::Bounded);
+        let output = self.output_bounds.as_deref().map_or(self.plain.output, Shares::Bounded);
+        Task { input, output, ..self.plain }
+    }
+}
+
 /// One round, or several that follow each other.
 #[derive(Clone, Copy)]
 pub(crate) struct Rounds<'a> {

@@ -77,11 +77,15 @@ impl Group {
         }
     }
 
-    /// An aborted kernel stops waiting for data, and may pass on whatever its buffers hold. So this
-    /// comes before an abort of NCCL, and the others look for it.
-    pub(crate) fn announce_abort(&self) {
-        if let Some(memory) = self.links.memory() {
-            memory.votes().announce_abort(self.vote_entry);
+    /// An aborted kernel stops waiting for data, and may pass on whatever its buffers hold. So the
+    /// result is called before an abort of NCCL, and the others look for that.
+    pub(crate) fn abort_announcer(&self) -> impl Fn() + Send + Sync + use<> {
+        let links = Arc::downgrade(&self.links);
+        let entry = self.vote_entry;
+        move || {
+            if let Some(memory) = links.upgrade().as_deref().and_then(Links::memory) {
+                memory.votes().announce_abort(entry);
+            }
         }
     }
 

@@ -22,6 +22,9 @@ pub(crate) const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// would cost them a system call for every frame.
 const NAP: Duration = Duration::from_micros(500);
 
+/// A device wakes nobody, and its stream stands still until this thread has looked.
+const LONGEST_DEVICE_NAP: Duration = Duration::from_micros(250);
+
 /// Large frames that move at fewer bytes a second than this are waiting for their link. Its buffers
 /// hide the time that waking takes, so the thread sleeps at once.
 const LINK_BOUND_RATE: f64 = 1e9;
@@ -188,7 +191,7 @@ impl<'a> Waiter<'a> {
             yield_core(self.links, now);
             return;
         }
-        let soon = (waited / 32).min(Duration::from_millis(10));
+        let soon = (waited / 32).min(LONGEST_DEVICE_NAP);
         let limit = if is_unheralded { limit.min(soon) } else { limit };
         let limit = self.nudge_if_due(waited).map_or(limit, |next| limit.min(next));
         let is_busy = self.others_were_active();

@@ -111,9 +111,16 @@ int cudaGraphInstantiateWithFlags(Graph** executable, const Graph* graph, uint64
 int cudaGraphLaunch(const Graph* executable, Stream stream) {
     LOCK_DRIVER();
     bind_context();
-    for (const Work& work : executable->work) enqueue(stream, work);
+    for (const auto& make : executable->work) enqueue_each(stream, make);
+    poll(end_of(queue_of(stream)));
     return SUCCESS;
 }
+
+int cuGraphInstantiateWithFlags(Graph** executable, const Graph* graph, uint64_t flags) {
+    return cudaGraphInstantiateWithFlags(executable, graph, flags);
+}
+
+int cuGraphLaunch(const Graph* executable, Stream stream) { return cudaGraphLaunch(executable, stream); }
 
 int cudaGraphDestroy(Graph* graph) {
     delete graph;

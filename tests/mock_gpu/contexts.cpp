@@ -12,6 +12,7 @@ static std::atomic<bool> is_active[MAX_GPUS];
 static thread_local int stack[MAX_DEPTH], depth;
 
 std::recursive_mutex& driver_lock() {
+    note_caller();
     static auto& lock = *new std::recursive_mutex;
     return lock;
 }
@@ -96,6 +97,7 @@ int cuDevicePrimaryCtxRetain(intptr_t* context, int device) {
 }
 
 int cuDevicePrimaryCtxRelease_v2(int) {
+    note_caller();
     --live_objects;
     return SUCCESS;
 }
@@ -108,6 +110,7 @@ int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
 
 int cuCtxPushCurrent_v2(intptr_t context) {
     MAY_FAIL(UNKNOWN);
+    note_caller();
     require(depth < MAX_DEPTH, "each push of a context has its pop");
     stack[depth++] = context - 1;
     return SUCCESS;

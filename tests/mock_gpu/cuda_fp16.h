@@ -1,6 +1,7 @@
 // As much of CUDA C++ as the kernels need, for a host compiler.
 #pragma once
 
+#include <atomic>
 #include <cmath>
 #include <cstring>
 
@@ -12,6 +13,11 @@ struct Dimension {
     unsigned x;
 };
 inline Dimension gridDim, blockDim, blockIdx, threadIdx;
+
+// A kernel that would sleep gives the device back to the other streams.
+struct Sleeping {};
+inline void __nanosleep(unsigned) { throw Sleeping(); }
+inline void __threadfence_system() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
 inline float __uint_as_float(unsigned bits) {
     float value;

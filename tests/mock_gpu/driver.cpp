@@ -4,15 +4,13 @@
 
 #include "mock.h"
 
-static std::atomic<long> copies_to_host;
-static std::atomic<bool> has_copied_back;
+static std::atomic<bool> has_let_late_copy;
 
-static int copy(Stream stream, const std::string& direction, std::function<void()> move) {
-    const bool is_late = direction == "to_host" && ++copies_to_host == setting("MOCK_GPU_LATE_COPY", 0);
-    if (direction == "from_host" && copies_to_host > 0) has_copied_back = true;
+static int copy(Stream stream, const std::string& direction, size_t bytes, std::function<void()> move) {
+    const bool is_late = is_chosen("MOCK_GPU_LATE", direction);
     return enqueue(stream, [=] {
-        if (is_late && !has_copied_back) return false;
-        record(direction);
+        if (is_late && !has_let_late_copy) return false;
+        add_to_count("bytes " + direction, bytes);
         move();
         return true;
     });
@@ -24,6 +22,8 @@ static std::atomic<uint32_t>& counter(Address address) {
 }
 
 extern "C" {
+
+void mock_let_late_copy() { has_let_late_copy = true; }
 
 int cuGetErrorName(int code, const char** name) {
     switch (code) {
@@ -80,19 +80,6 @@ int cuStreamWaitEvent(Stream stream, Event* event, unsigned) {
     return is_chosen("MOCK_GPU_IGNORE", "stream") ? SUCCESS : wait_for_event(stream, event);
 }
 
-// The mock cannot see the host poll a counter, so it takes this for the start of that wait.
-int cuStreamWriteValue32_v2(Stream stream, Address address, uint32_t value, unsigned) {
-    ENTER(UNKNOWN);
-    const auto write = [=] {
-        counter(address) = value;
-        return true;
-    };
-    if (is_chosen("MOCK_GPU_IGNORE", "host")) return write() ? SUCCESS : UNKNOWN;
-    const int code = enqueue(stream, write);
-    poll(end_of(queue_of(stream)));
-    return code;
-}
-
 int cuStreamWaitValue32_v2(Stream stream, Address address, uint32_t value, unsigned flags) {
     ENTER(UNKNOWN);
     require(flags == 0, "a wait is for a counter to reach a value");
@@ -144,24 +131,24 @@ int cuMemFreeHost(void* memory) { return deallocate_pinned(memory); }
 
 int cuMemsetD8Async(Address to, unsigned char byte, size_t bytes, Stream stream) {
     ENTER(UNKNOWN);
-    return copy(stream, "fill", [=] { memset(resolve(to, bytes), byte, bytes); });
+    return copy(stream, "fill", bytes, [=] { memset(resolve(to, bytes), byte, bytes); });
 }
 
 int cuMemcpyDtoDAsync_v2(Address to, Address from, size_t bytes, Stream stream) {
     ENTER(UNKNOWN);
-    return copy(stream, "on_device", [=] { memmove(resolve(to, bytes), resolve(from, bytes), bytes); });
+    return copy(stream, "on_device", bytes, [=] { memmove(resolve(to, bytes), resolve(from, bytes), bytes); });
 }
 
 int cuMemcpyDtoHAsync_v2(void* to, Address from, size_t bytes, Stream stream) {
     ENTER(UNKNOWN);
-    return copy(stream, "to_host", [=] { memcpy(to, resolve(from, bytes), bytes); });
+    return copy(stream, "to_host", bytes, [=] { memcpy(to, resolve(from, bytes), bytes); });
 }
 
 int cuMemcpyHtoDAsync_v2(Address to, const void* from, size_t bytes, Stream stream) {
     ENTER(UNKNOWN);
-    if (is_pinned(from)) return copy(stream, "from_host", [=] { memcpy(resolve(to, bytes), from, bytes); });
+    if (is_pinned(from)) return copy(stream, "from_host", bytes, [=] { memcpy(resolve(to, bytes), from, bytes); });
     // Pageable memory has been read when the call returns.
     const auto staged = std::make_shared<std::string>((const char*)from, bytes);
-    return copy(stream, "from_host", [=] { memcpy(resolve(to, bytes), staged->data(), bytes); });
+    return copy(stream, "from_host", bytes, [=] { memcpy(resolve(to, bytes), staged->data(), bytes); });
 }
 }

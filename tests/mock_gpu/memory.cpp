@@ -56,6 +56,7 @@ int allocate(Address* address, size_t bytes) {
     if (bytes > ARENA - arena.used - 2 * PAGE) return OUT_OF_MEMORY;
     *address = Address(arena.shown + arena.used);
     arena.device[*address] = bytes;
+    add_to_count("bytes allocated", bytes);
     memset(arena.hidden + arena.used, 0xab, std::min(bytes, PAGE));
     arena.used += (bytes / PAGE + 2) * PAGE;
     ++live_objects;
@@ -81,6 +82,7 @@ int allocate_pinned(void** start, size_t bytes) {
     *start = aligned_alloc(PAGE, (bytes / PAGE + 1) * PAGE);
     const std::lock_guard<std::mutex> guard(memory().lock);
     memory().pinned[Address(*start)] = bytes;
+    add_to_count("bytes pinned", bytes);
     ++live_objects;
     return SUCCESS;
 }

@@ -3,11 +3,16 @@
 //
 //   MOCK_GPU_LAZY=1                 work runs only when something waits for it
 //   MOCK_GPU_FAIL=cuMemAlloc_v2:2   that function's second call fails
-//   MOCK_GPU_IGNORE=stream:3        the third wait of a stream (or of the `host`) does nothing
+//   MOCK_GPU_IGNORE=stream:3        the third wait of a stream for an event does nothing; also of the
+//                                   `host` for an event, at a `gate`, or for a `signal`, which comes at once
 //   MOCK_GPU_RECORD=1               prints each call, wait and copy
-//   MOCK_GPU_LATE_COPY=N            the Nth copy to the host waits until one back is queued
+//   MOCK_GPU_LATE=to_host:4         that copy waits for `mock_let_late_copy`
+//   MOCK_GPU_BLOCKING=1             no kernel sees what the host writes after its launch
+//   MOCK_GPU_STRICT=1               a call to the driver from tierce's progress thread is a misuse
 //   MOCK_GPU_COUNT, MOCK_GPU_DRIVER, MOCK_GPU_NCCL   the number of GPUs, and the versions
 //   MOCK_GPU_FOLDER                 where NCCL's ranks leave files for each other
+//
+// `mock_count` also gives the sums `bytes to_host`, `bytes from_host`, `bytes allocated` and `bytes pinned`.
 //
 // Globals are never destroyed, since threads outlive `main`.
 #pragma once
@@ -45,6 +50,9 @@ void require(bool condition, const char* rule);
 long setting(const char* name, long otherwise);
 // Counts one more `what`, and gives the count.
 long record(const std::string& what);
+void add_to_count(const std::string& what, long amount);
+// Every call to the driver comes here.
+void note_caller();
 // Counts one more `what`, and returns true if the variable names that one.
 bool is_chosen(const char* variable, const std::string& what);
 
@@ -101,7 +109,7 @@ Position end_of(const std::shared_ptr<Queue>& queue);
 bool poll(const Position& position);
 bool demand(const Position& position);
 void wait_for(const Position& position);
-void wait_for_device();
+void wait_for_device(int gpu = current_gpu());
 
 // streams.cpp
 
@@ -114,6 +122,8 @@ struct Event {
 
 // Puts work on a stream, or into the graph that the stream is capturing.
 int enqueue(Stream stream, Work work);
+// The same for work that is made anew at each replay.
+int enqueue_each(Stream stream, std::function<Work()> make);
 int record_event(Event* event, Stream stream);
 int wait_for_event(Stream stream, const Event* event);
 int query_event(const Event* event);
@@ -123,7 +133,7 @@ int synchronize(Stream stream);
 // capture.cpp
 
 struct Graph {
-    std::vector<Work> work;
+    std::vector<std::function<Work()>> work;
     bool is_invalid = false;
 };
 

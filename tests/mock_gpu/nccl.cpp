@@ -62,24 +62,44 @@ static bool has_joined(State& state) {
         if (!exists(state.file("gpu", rank))) return false;
         require(rank == state.rank || get(state.file("gpu", rank)) != gpu_name(state), "ranks have a GPU each");
     }
-    return state.has_joined = true;
+    state.has_joined = true;
+    return !state.child || has_joined(*state.child);
+}
+
+static Communicator open(const string& path, int ranks, int rank, const Config* config) {
+    require(!config || config->magic == 0xcafebeef, "a configuration is initialised");
+    State& state = *new State{path, ranks, rank, current_gpu(), !config || config->blocking != 0};
+    state.sent = state.received = std::vector<long>(ranks);
+    put(state.file("gpu", rank), gpu_name(state));
+    ++live_objects;
+    return new std::shared_ptr<State>(&state);
+}
+
+static int join(State& state) {
+    if (!state.is_blocking) {
+        begin_job(state);
+        return IN_PROGRESS;
+    }
+    while (!has_joined(state)) usleep(1000);
+    return SUCCESS;
 }
 
 // For a communicator that does not block, a new thread makes each launch, as in the real one.
 static int launch(std::vector<Operation> operations) {
     if (operations.empty()) return SUCCESS;
     const auto state = *group.communicator;
-    const Work work = (operations[0].kind >= SEND ? transfers : collectives)(state, operations);
+    const auto make = [=] { return (operations[0].kind >= SEND ? transfers : collectives)(state, operations); };
+    record("NCCL launch");
     if (state->is_blocking) {
         LOCK_DRIVER();
-        return enqueue(group.stream, work) ? SYSTEM_ERROR : SUCCESS;
+        return enqueue_each(group.stream, make) ? SYSTEM_ERROR : SUCCESS;
     }
     begin_job(*state);
     state->is_launching = true;
     std::thread([=, queue = queue_of(group.stream)] {
         usleep(LAUNCH_TIME);
         LOCK_DRIVER();
-        push(queue, work);
+        push(queue, make());
         state->is_launching = false;
     }).detach();
     return IN_PROGRESS;
@@ -95,8 +115,6 @@ static int add(Operation o, Communicator communicator, Stream stream) {
     if ((o.kind == ALL_GATHER || o.kind == REDUCE_SCATTER) && share + o.bytes > whole && share < whole + state.ranks * o.bytes) {
         require(share == whole + state.rank * o.bytes, "in place, a share lies at rank × count");
     }
-    if (o.kind == SEND) o.file = state.file(to_string(state.sent[o.peer]++) + "to" + to_string(o.peer), state.rank);
-    if (o.kind == RECV) o.file = state.file(to_string(state.received[o.peer]++) + "to" + to_string(state.rank), o.peer);
     group.communicator = communicator;
     group.stream = stream;
     if (group.depth == 0) return launch({o});
@@ -124,19 +142,19 @@ int ncclGetUniqueId(Id* id) {
 
 int ncclCommInitRankConfig(Communicator* communicator, int ranks, Id id, int rank, const Config* config) {
     MAY_FAIL(SYSTEM_ERROR);
-    require(!config || config->magic == 0xcafebeef, "a configuration is initialised");
-    const string path = getenv("MOCK_GPU_FOLDER") + string("/") + id.text;
-    State& state = *new State{path, ranks, rank, current_gpu(), !config || config->blocking != 0};
-    state.sent = state.received = std::vector<long>(ranks);
-    put(state.file("gpu", rank), gpu_name(state));
-    *communicator = new std::shared_ptr<State>(&state);
-    ++live_objects;
-    if (!state.is_blocking) {
-        begin_job(state);
-        return IN_PROGRESS;
-    }
-    while (!has_joined(state)) usleep(1000);
-    return SUCCESS;
+    *communicator = open(getenv("MOCK_GPU_FOLDER") + string("/") + id.text, ranks, rank, config);
+    return join(***communicator);
+}
+
+// Only into the same ranks. Whether the call blocks depends on the parent.
+int ncclCommSplit(Communicator parent, int color, int key, Communicator* child, const Config* config) {
+    MAY_FAIL(SYSTEM_ERROR);
+    State& state = **parent;
+    ensure_ready(state);
+    require(color == 0 && key == state.rank, "a split keeps the ranks");
+    *child = open(state.path + "-child", state.ranks, state.rank, config);
+    state.child = **child;
+    return join(state);
 }
 
 int ncclCommGetAsyncError(Communicator communicator, int* result) {
@@ -164,11 +182,10 @@ int ncclCommAbort(Communicator communicator) {
     put(state.file("aborted", state.rank), "");
     rename(state.file("aborted", state.rank).c_str(), (state.path + ".aborted").c_str());
     end_job(state);
-    do usleep(ABORT_TIME);
+    do usleep(state.child ? 0 : ABORT_TIME);
     while (state.is_launching);
     LOCK_DRIVER();
-    bind_context();
-    wait_for_device();
+    wait_for_device(state.gpu);
     delete communicator;
     --live_objects;
     return SUCCESS;

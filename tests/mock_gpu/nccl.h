@@ -13,8 +13,11 @@ struct State {
     std::string path;
     int ranks, rank, gpu;
     bool is_blocking, has_joined = false;
+    // The communicator that is being split from it.
+    std::shared_ptr<State> child;
     std::atomic<bool> is_launching{false}, is_aborted{false};
-    long launches = 0;
+    // Its kernels run in the order of their launches, on whichever streams they are.
+    long launches = 0, ended = 0;
     // The messages so far, for each peer.
     std::vector<long> sent, received;
     // Before 2.27, it points into the local storage of the thread that made its last job.

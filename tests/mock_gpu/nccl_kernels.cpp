@@ -78,6 +78,7 @@ static bool has_aborted_peer(const State& state) { return exists(state.path + ".
 Work collectives(std::shared_ptr<State> state, std::vector<Operation> operations) {
     return [=, number = state->launches++, has_written = false]() mutable {
         if (state->is_aborted) return true;
+        if (state->ended < number && !has_aborted_peer(*state)) return false;
         const auto file = [&](int rank) { return state->file(to_string(number), rank); };
         if (!std::exchange(has_written, true)) {
             string own;
@@ -106,6 +107,7 @@ Work collectives(std::shared_ptr<State> state, std::vector<Operation> operations
             finish(*state, o, parts);
             at += own.size() + input_bytes(*state, o);
         }
+        ++state->ended;
         return true;
     };
 }
@@ -126,6 +128,10 @@ static bool receive(const Operation& o) {
 }
 
 Work transfers(std::shared_ptr<State> state, std::vector<Operation> operations) {
+    for (auto& o : operations) {
+        if (o.kind == SEND) o.file = state->file(to_string(state->sent[o.peer]++) + "to" + to_string(o.peer), state->rank);
+        if (o.kind == RECV) o.file = state->file(to_string(state->received[o.peer]++) + "to" + to_string(state->rank), o.peer);
+    }
     return [=]() mutable {
         if (state->is_aborted) return true;
         const bool gives_up = has_aborted_peer(*state);

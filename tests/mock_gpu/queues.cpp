@@ -111,11 +111,11 @@ void wait_for(const Position& position) {
     device().advanced.wait(guard, [&] { return position.queue->done >= position.count; });
 }
 
-void wait_for_device() {
+void wait_for_device(int gpu) {
     std::vector<Position> ends;
     Guard guard(device().lock);
     for (const auto& queue : device().busy) {
-        if (queue->gpu == current_gpu()) ends.push_back({queue, queue->done + queue->work.size()});
+        if (queue->gpu == gpu) ends.push_back({queue, queue->done + queue->work.size()});
     }
     guard.unlock();
     for (const auto& end : ends) demand(end);

@@ -1,5 +1,7 @@
 // Settings, the record of calls, and the end of a process that breaks a rule.
 
+#include <pthread.h>
+
 #include <cstdio>
 #include <cstdlib>
 #include <map>
@@ -33,6 +35,22 @@ long record(const std::string& what) {
     return count;
 }
 
+void add_to_count(const std::string& what, long amount) {
+    const std::lock_guard<std::mutex> guard(counts_lock);
+    count_of(what) += amount;
+}
+
+void note_caller() {
+    static thread_local const bool is_network = [] {
+        char name[16] = "";
+        pthread_getname_np(pthread_self(), name, sizeof name);
+        return std::string(name) == "tierce-progress";
+    }();
+    if (!is_network) return;
+    record("from the network's thread");
+    require(!setting("MOCK_GPU_STRICT", 0), "the network's thread makes no call to the driver");
+}
+
 bool is_chosen(const char* variable, const std::string& what) {
     const long count = record(what);
     const char* chosen = getenv(variable);
@@ -43,7 +61,7 @@ extern "C" {
 
 long mock_live() { return live_objects; }
 
-// How often a function has been called.
+// How often a function has been called, or one of the sums that mock.h lists.
 long mock_count(const char* what) {
     const std::lock_guard<std::mutex> guard(counts_lock);
     return count_of(what);

@@ -8,13 +8,17 @@ static int invalidate(Graph* graph, Code code) {
 }
 
 int enqueue(Stream stream, Work work) {
+    return enqueue_each(stream, [=] { return work; });
+}
+
+int enqueue_each(Stream stream, std::function<Work()> make) {
     current_gpu();
     Graph* graph = capture_of(stream);
     if (!graph) {
-        push(queue_of(stream), std::move(work));
+        push(queue_of(stream), make());
         return SUCCESS;
     }
-    graph->work.push_back(std::move(work));
+    graph->work.push_back(std::move(make));
     return graph->is_invalid ? CAPTURE_INVALIDATED : SUCCESS;
 }
 
@@ -25,6 +29,7 @@ int record_event(Event* event, Stream stream) {
 
 int wait_for_event(Stream stream, const Event* event) {
     if (!event->position.queue) return SUCCESS;
+    if (event->is_captured && event->position.queue == queue_of(stream)) return SUCCESS;
     require(!event->is_captured, "a capture stays on one stream, which is all that the mock knows");
     if (Graph* graph = capture_of(stream)) return invalidate(graph, CAPTURE_ISOLATION);
     return enqueue(stream, [position = event->position] { return demand(position); });

@@ -15,9 +15,9 @@ from torch import Tensor
 from ._completer import Completer
 from ._message import PlainMessage
 from ._native import Context, Request
-from ._plan import Plan, Refusal
+from ._plan import Plan, Refusal, capturing
 from ._rendezvous import derive, join
-from ._streams import current_stream, raw
+from ._streams import current_stream, is_capturing, raw
 from ._work import CallSite, Work
 
 _ZERO = timedelta(0)
@@ -75,6 +75,9 @@ class Group(CallSite):
             raise self.refuse(name, refusal) from None
         limit = options.timeout if options.timeout >= _ZERO else None
         with _profiled(name):
+            if is_capturing(plan):
+                work = self._capture(name, plan, limit)
+                return work if options.asyncOp else None
             if options.asyncOp or plan.is_on_gpu:
                 work = self._start(name, plan, limit, is_collective=True)
                 self.completer.start()
@@ -119,6 +122,8 @@ class Group(CallSite):
         plan = Plan(self.rank, self.size)
         try:
             lay_out(plan, *arguments)
+            if is_capturing(plan):
+                raise Refusal(capturing("message"))
         except Refusal as refusal:
             raise dist.DistBackendError(f"{name} has {refusal}") from None
         self.completer.start()
@@ -145,11 +150,17 @@ class Group(CallSite):
             self.started += 1
         return Work(self, name, plan, calls, stream, is_message=not is_collective)
 
+    def _capture(self, name: str, plan: Plan, limit: timedelta | None) -> Work:
+        stream = torch.cuda.current_stream(plan.device)
+        for step in plan.steps:
+            self.context.capture(step, limit, raw(stream))
+        plan.steps.clear()
+        self.started += 1
+        return Work(self, name, plan, [], stream)
+
     def ended(self, name: str, plan: Plan) -> Work:
         """The handle of a call whose results are there, or are queued on the current stream."""
-        if (stream := current_stream(plan)) is not None:
-            stream.synchronize()
-        return Work(self, name, plan, [], stream)
+        return Work(self, name, plan, [], current_stream(plan))
 
     def drain(self, grace: timedelta | None) -> None:
         """Lets the calls that were started end. Blocking calls still work afterwards."""

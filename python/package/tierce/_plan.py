@@ -11,10 +11,6 @@ from ._native import Request
 
 Memory = tuple[int, int, object]
 Step = tuple[Request, str, Memory | None, Memory | None]
-CAPTURING = (
-    "a stream that is capturing a CUDA graph, which cannot hold a call: "
-    "make the call before or after the capture"
-)
 
 # The library's name for a type, and how many of those make one element. Others travel as bytes.
 TYPES = {
@@ -33,6 +29,14 @@ OPS = {op: name for name, op in dist.ReduceOp.RedOpType.__members__.items() if n
 
 class Refusal(Exception):
     """What a call has that is wrong. It never reaches users as this type."""
+
+
+def capturing(what: str) -> str:
+    """The refusal of something that no CUDA graph can hold."""
+    return (
+        f"a stream that is capturing a CUDA graph, which can hold no {what}: "
+        "make the call before or after the capture"
+    )
 
 
 def only(tensors: Sequence[Tensor]) -> Tensor:
@@ -96,8 +100,6 @@ class Plan:
             raise Refusal(f"a tensor on {tensor.device}: expected one on a CPU or a CUDA device")
         if self.device is None:
             self.device = tensor.device
-            if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-                raise Refusal(CAPTURING)
         elif tensor.device != self.device:
             raise Refusal(f"tensors on {self.device} and {tensor.device}: expected one device")
         if tensor.numel() and not _is_backed(

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._plan import CAPTURING, Refusal
+from ._plan import Refusal, capturing
 
 
 def check(tensor: Tensor, op: dist.ReduceOp) -> None:
@@ -14,7 +14,7 @@ def check(tensor: Tensor, op: dist.ReduceOp) -> None:
     if not (is_mean or op.op == dist.ReduceOp.SUM):
         raise Refusal(f"{op.op.name} on a sparse tensor of {tensor.dtype}: expected SUM")
     if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise Refusal(CAPTURING)
+        raise Refusal(capturing("sparse tensor"))
 
 
 def all_reduce(

@@ -1,5 +1,6 @@
 """The handle of a call that has been started."""
 
+import itertools
 import threading
 from datetime import timedelta
 
@@ -12,7 +13,7 @@ from ._compat import future_of
 from ._completer import Completer
 from ._native import Call, Context
 from ._plan import Plan
-from ._streams import current_stream, is_from_allocator, on_private_stream, raw
+from ._streams import Turn, current_stream, is_capturing, is_from_allocator, on_private_stream, raw
 
 _ZERO = timedelta(0)
 
@@ -44,14 +45,19 @@ class Work(dist.Work):
         self._group, self._name, self._plan, self._calls = group, name, plan, calls
         self._stream = stream
         self._is_message = is_message
-        self._number = group.started
+        self._turn = None if is_message else Turn(id(group), group.started)
         self._lock = threading.RLock()
         self._is_settled = self._is_watched = False
         self._error: Exception | None = None
         self._sender: int | None = None
         self._future: Future[list[Tensor]] | None = None
         self._promise: Future[list[Tensor]] | None = None
-        if plan.copies:
+        # Once a stream has queued the plan's copies, the end of those.
+        self._copied: torch.cuda.Event | None = None
+        self._is_captured = not calls and is_capturing(plan)
+        if stream is not None and not calls:
+            self._queue_copies(stream)
+        elif plan.copies:
             self._watch()
 
     def wait(self, timeout: timedelta | None = _ZERO) -> bool:
@@ -59,7 +65,11 @@ class Work(dist.Work):
         stream = current_stream(self._plan)
         limit = timeout if timeout is not None and timeout > _ZERO else None
         if stream is not None and limit is None and self._may_go_ahead():
-            self._go_ahead(stream)
+            try:
+                self._go_ahead(stream)
+            except dist.DistBackendError:
+                self._group.context.acknowledge()
+                raise
         elif self._ends_within(limit):
             self._settle()
         else:
@@ -71,6 +81,8 @@ class Work(dist.Work):
             self._group.context.acknowledge()
             # With its traceback, it would keep this work and its tensors in a cycle.
             raise self._error.with_traceback(None)
+        if stream is not None:
+            self._follow_copies(stream)
         if self._name == "barrier":
             self._group.completer.catch_up()
         return True
@@ -82,8 +94,9 @@ class Work(dist.Work):
         self.wait()
 
     def is_completed(self) -> bool:
-        if has_ended := self._ends_within(_ZERO):
-            self._settle()
+        has_ended = self._settle_if_ended()
+        if has_ended and self._error is None and self._copied is not None:
+            return self._is_captured or self._copied.query()
         return has_ended
 
     def result(self) -> list[Tensor]:
@@ -91,6 +104,8 @@ class Work(dist.Work):
         return self._plan.results
 
     def source_rank(self) -> int:
+        self._ends_within(None)
+        self._settle()
         self.wait()
         if self._sender is None:
             raise dist.DistBackendError(f"{self._name} has no source rank: it is no receive")
@@ -100,18 +115,41 @@ class Work(dist.Work):
     _source_rank = source_rank
 
     def get_future(self) -> Future[list[Tensor]]:
+        """On a GPU it is complete at once, with a stream that follows the call, as NCCL's is."""
         with self._lock:
             if self._future is None:
-                self._promise = Future(devices=[self._stream.device] if self._stream else [])
-                self._future = future_of(self._promise)
-                self._watch()
-        self.is_completed()
+                promise: Future[list[Tensor]]
+                promise = Future(devices=[self._stream.device] if self._stream else [])
+                self._future = future_of(promise)
+                if not self._completes_on_stream(promise):
+                    self._promise = promise
+                    self._watch()
+        self._settle_if_ended()
         return self._future
+
+    def _completes_on_stream(self, promise: Future[list[Tensor]]) -> bool:
+        if self._stream is None:
+            return False
+        if self._is_captured:
+            self.wait()
+            promise.set_result(self._plan.results)
+            return True
+        if not (self._may_go_ahead() and self._calls[-1].is_queued()):
+            return False
+        with on_private_stream(self._stream.device.index, self._calls[-1], self._turn):
+            stream = torch.cuda.current_stream()
+            try:
+                self._go_ahead(stream)
+            except dist.DistBackendError:
+                return False
+            self._follow_copies(stream)
+            promise.set_result(self._plan.results)
+        return True
 
     def _watch(self) -> None:
         if self._calls and not self._is_watched:
             self._is_watched = True
-            self._group.completer.after(self._calls[-1], self.is_completed)
+            self._group.completer.after(self._calls[-1], self._settle_if_ended)
 
     def _ends_within(self, limit: timedelta | None) -> bool:
         if not self._calls:
@@ -122,24 +160,35 @@ class Work(dist.Work):
         return self._calls[-1].ends_within(limit)
 
     def _may_go_ahead(self) -> bool:
-        if self._is_settled or self._is_message or self._plan.copies:
-            return False
-        # A stream can follow only all collectives so far, and a later one may wait for this rank.
-        is_latest = bool(self._calls) and self._number == self._group.started
-        return is_latest and not torch.cuda.is_current_stream_capturing()
+        return bool(self._calls) and not self._is_settled and not is_capturing(self._plan)
 
     def _go_ahead(self, stream: torch.cuda.Stream) -> None:
-        self._group.context.order_before(raw(stream))
+        for call in self._calls:
+            call.order_before(raw(stream))
         # The stream now follows the calls, so PyTorch's allocator can guard their memory.
         for call in self._calls:
             for tensor in call.take_owners(is_from_allocator):
                 tensor.record_stream(stream)
-        try:
-            for call in self._calls:
-                call.check()
-        except dist.DistBackendError:
-            self._group.context.acknowledge()
-            raise
+        with self._lock:
+            if self._plan.copies:
+                self._queue_copies(stream)
+
+    def _queue_copies(self, stream: torch.cuda.Stream) -> None:
+        self._plan.finish()
+        for tensor in filter(is_from_allocator, itertools.chain(*self._plan.copies)):
+            tensor.record_stream(stream)
+        self._plan.copies.clear()
+        self._copied = stream.record_event()
+
+    def _follow_copies(self, stream: torch.cuda.Stream) -> None:
+        """A capture cannot wait for work outside it, nor can anything else for work inside."""
+        if self._copied is not None and self._is_captured == is_capturing(self._plan):
+            stream.wait_event(self._copied)
+
+    def _settle_if_ended(self) -> bool:
+        if has_ended := self._ends_within(_ZERO):
+            self._settle()
+        return has_ended
 
     def _settle(self) -> None:
         with self._lock:
@@ -154,6 +203,7 @@ class Work(dist.Work):
             promise.set_result(self._plan.results)
         elif promise is not None and self._stream is not None:
             with on_private_stream(self._stream.device.index):
+                self._follow_copies(torch.cuda.current_stream())
                 promise.set_result(self._plan.results)
 
     def _finish(self) -> None:

@@ -3,6 +3,7 @@
 #[allow(clippy::all, clippy::undocumented_unsafe_blocks, dead_code, nonstandard_style)]
 pub(super) mod bindings;
 
+use super::Disposable;
 use crate::error::{Error, ErrorKind, Result};
 use bindings::{CUcontext, CUdevice, CUresult, CUstreamCaptureMode, Library};
 use std::{
@@ -79,7 +80,7 @@ pub(super) fn check(function: &str, result: CUresult) -> Result<()> {
 
 /// A GPU, through its primary context, which PyTorch and the CUDA runtime use too.
 #[derive(Clone)]
-pub struct Device(Arc<Context>);
+pub struct Device(Arc<Disposable<Context>>);
 
 struct Context {
     ordinal: usize,
@@ -140,7 +141,7 @@ impl Device {
             cuda!(cuDeviceGet(&mut device, ordinal as i32))?;
             cuda!(cuDevicePrimaryCtxRetain(&mut handle, device))?;
         }
-        Ok(Self(Arc::new(Context { ordinal, device, handle })))
+        Ok(Self(Arc::new(Disposable::new(Context { ordinal, device, handle }))))
     }
 
     /// Its number among the visible GPUs.

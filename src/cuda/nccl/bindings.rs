@@ -111,6 +111,16 @@ pub struct Library {
     >,
     pub ncclCommAbort:
         Result<unsafe extern "C" fn(comm: ncclComm_t) -> ncclResult_t, ::libloading::Error>,
+    pub ncclCommSplit: Result<
+        unsafe extern "C" fn(
+            comm: ncclComm_t,
+            color: ::std::os::raw::c_int,
+            key: ::std::os::raw::c_int,
+            newcomm: *mut ncclComm_t,
+            config: *mut ncclConfig_t,
+        ) -> ncclResult_t,
+        ::libloading::Error,
+    >,
     pub ncclGetErrorString: Result<
         unsafe extern "C" fn(result: ncclResult_t) -> *const ::std::os::raw::c_char,
         ::libloading::Error,
@@ -231,6 +241,7 @@ impl Library {
         let ncclCommInitRankConfig =
             unsafe { __library.get(b"ncclCommInitRankConfig\0") }.map(|sym| *sym);
         let ncclCommAbort = unsafe { __library.get(b"ncclCommAbort\0") }.map(|sym| *sym);
+        let ncclCommSplit = unsafe { __library.get(b"ncclCommSplit\0") }.map(|sym| *sym);
         let ncclGetErrorString = unsafe { __library.get(b"ncclGetErrorString\0") }.map(|sym| *sym);
         let ncclGetLastError = unsafe { __library.get(b"ncclGetLastError\0") }.map(|sym| *sym);
         let ncclCommGetAsyncError =
@@ -251,6 +262,7 @@ impl Library {
             ncclGetUniqueId,
             ncclCommInitRankConfig,
             ncclCommAbort,
+            ncclCommSplit,
             ncclGetErrorString,
             ncclGetLastError,
             ncclCommGetAsyncError,
@@ -288,6 +300,20 @@ impl Library {
     }
     pub unsafe fn ncclCommAbort(&self, comm: ncclComm_t) -> ncclResult_t {
         unsafe { (self.ncclCommAbort.as_ref().expect("Expected function, got error."))(comm) }
+    }
+    pub unsafe fn ncclCommSplit(
+        &self,
+        comm: ncclComm_t,
+        color: ::std::os::raw::c_int,
+        key: ::std::os::raw::c_int,
+        newcomm: *mut ncclComm_t,
+        config: *mut ncclConfig_t,
+    ) -> ncclResult_t {
+        unsafe {
+            (self.ncclCommSplit.as_ref().expect("Expected function, got error."))(
+                comm, color, key, newcomm, config,
+            )
+        }
     }
     pub unsafe fn ncclGetErrorString(&self, result: ncclResult_t) -> *const ::std::os::raw::c_char {
         unsafe {

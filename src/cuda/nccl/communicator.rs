@@ -1,38 +1,50 @@
-//! A non-blocking communicator: no call on it waits for another rank, so a lost one can be noticed.
+//! A communicator that launches on its caller's thread, and that can be aborted from any other.
+//!
+//! Only a non-blocking communicator can be aborted while it is being made, but that kind starts a
+//! thread for every launch. So a non-blocking one is made first, and a blocking one is split from it.
 
 use super::{
     Nccl, UniqueId,
     bindings::{NCCL_VERSION_CODE, ncclComm, ncclComm_t, ncclConfig_t, ncclResult_t, ncclUniqueId},
     library::nccl,
 };
-use crate::{cuda::Stream, error::Result, topology::LocalRank};
-use std::{
-    cell::Cell,
-    ptr::null,
-    sync::{
-        Arc,
-        atomic::{AtomicPtr, Ordering},
-    },
+use crate::{
+    cuda::{Device, driver::failure},
+    error::Result,
+    topology::LocalRank,
 };
+use std::{
+    ptr::{null, null_mut},
+    sync::{
+        PoisonError, RwLock,
+        atomic::{AtomicBool, AtomicPtr, Ordering::SeqCst},
+    },
+    time::{Duration, Instant},
+};
+
+const NAP: Duration = Duration::from_micros(200);
+/// A launch that takes longer is waiting for another rank, and only the abort can end it.
+const LAUNCH_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Communicator {
     pub(super) nccl: &'static Nccl,
-    pub(super) stream: Stream,
-    /// NCCL's own thread may write it while the communicator is being made, so it is atomic, and
-    /// has an address of its own.
-    handle: Arc<AtomicPtr<ncclComm>>,
-    /// Whether NCCL may still keep the job that made it, or that made its last launch.
-    pub(super) has_job: Cell<bool>,
+    pub(super) device: Device,
+    /// NCCL's own thread writes them, so they are atomic, and have an address of their own. The
+    /// parent is kept, since freeing it would wait for the device.
+    parent: Box<AtomicPtr<ncclComm>>,
+    handle: Box<AtomicPtr<ncclComm>>,
+    /// Whoever uses the handle reads this, so that an abort can wait for them.
+    users: RwLock<()>,
 }
 
-/// `NCCL_CONFIG_INITIALIZER`, which bindgen cannot translate, with blocking turned off.
-fn non_blocking() -> ncclConfig_t {
+/// `NCCL_CONFIG_INITIALIZER`, which bindgen cannot translate.
+fn configuration(is_blocking: bool) -> ncclConfig_t {
     const UNSET: i32 = i32::MIN;
     ncclConfig_t {
         size: size_of::<ncclConfig_t>(),
         magic: 0xcafe_beef,
         version: NCCL_VERSION_CODE,
-        blocking: 0,
+        blocking: is_blocking.into(),
         cgaClusterSize: UNSET,
         minCTAs: UNSET,
         maxCTAs: UNSET,
@@ -50,55 +62,87 @@ fn non_blocking() -> ncclConfig_t {
 }
 
 impl Communicator {
-    /// It can be used once it [is ready](Self::is_ready). All its work goes on `stream`.
-    pub fn start(
+    /// Blocks until every rank has come, or until `is_abandoned` is set.
+    pub fn join(
         nccl: &'static Nccl,
-        stream: &Stream,
+        device: &Device,
         id: UniqueId,
-        me: LocalRank,
-        ranks: usize,
+        (me, ranks): (LocalRank, usize),
+        is_abandoned: &AtomicBool,
     ) -> Result<Self> {
-        let handle = Arc::<AtomicPtr<_>>::default();
-        let communicator = Self { nccl, stream: stream.clone(), handle, has_job: Cell::new(true) };
-        let handle = communicator.handle.as_ptr();
+        let device = device.clone();
+        let (parent, handle, users) = Default::default();
+        let new = Self { nccl, device, parent, handle, users };
         let id = ncclUniqueId { internal: bytemuck::cast(id) };
-        let config = &mut non_blocking();
-        // SAFETY: the handle outlives the communicator, and the configuration is copied.
-        stream.device().while_current(|| unsafe {
-            nccl!(nccl, ncclCommInitRankConfig(handle, ranks as i32, id, me.0 as i32, config))
+        let me = me.0 as i32;
+        // SAFETY: the handles outlive the communicators, and the configurations are copied.
+        new.device.while_current(|| unsafe {
+            let config = &mut configuration(false);
+            nccl!(nccl, ncclCommInitRankConfig(new.parent.as_ptr(), ranks as i32, id, me, config))?;
+            let parent = new.parent.load(SeqCst);
+            new.await_job(parent, is_abandoned)?;
+            let config = &mut configuration(true);
+            nccl!(nccl, ncclCommSplit(parent, 0, me, new.handle.as_ptr(), config))?;
+            new.await_job(parent, is_abandoned)
         })?;
-        Ok(communicator)
+        Ok(new)
     }
 
-    pub(super) fn handle(&self) -> ncclComm_t {
-        self.handle.load(Ordering::Acquire)
+    /// Waits for what a non-blocking communicator was last asked to do.
+    pub(super) fn await_job(&self, handle: ncclComm_t, is_abandoned: &AtomicBool) -> Result<()> {
+        while !self.is_ready(handle)? {
+            if is_abandoned.load(SeqCst) {
+                return Err(failure("NCCL was abandoned before it was ready".into()));
+            }
+            std::thread::sleep(NAP);
+        }
+        // Before 2.27, the job lies in this thread's local storage, and the communicator points to it
+        // until the next call that needs it ready. This thread may have ended by then.
+        // SAFETY: the communicator is alive, and the call fills one integer.
+        unsafe { nccl!(self.nccl, ncclCommCount(handle, &mut 0)) }.map(drop)
     }
 
-    /// Whether all that was asked of it is on its stream. Fails if any of that has failed since.
-    pub fn is_ready(&self) -> Result<bool> {
+    fn is_ready(&self, handle: ncclComm_t) -> Result<bool> {
         let mut state = ncclResult_t::ncclSuccess;
         // SAFETY: the communicator is alive, and the call fills one code.
-        unsafe { nccl!(self.nccl, ncclCommGetAsyncError(self.handle(), &mut state)) }?;
-        let is_ready = self.nccl.check("an NCCL operation", state)?;
-        if is_ready && self.has_job.take() {
-            // Before 2.27, the job lies in this thread's local storage, and the communicator points
-            // to it until the next call that needs it ready. This thread may have ended by then.
-            // SAFETY: the communicator is alive, and the call fills one integer.
-            unsafe { nccl!(self.nccl, ncclCommCount(self.handle(), &mut 0)) }?;
+        unsafe { nccl!(self.nccl, ncclCommGetAsyncError(handle, &mut state)) }?;
+        self.nccl.check("an NCCL operation", state)
+    }
+
+    /// Lends `work` the handle, unless it has been aborted.
+    pub(super) fn with_handle<T>(&self, work: impl FnOnce(ncclComm_t) -> Result<T>) -> Result<T> {
+        let _user = self.users.read().unwrap_or_else(PoisonError::into_inner);
+        let handle = self.handle.load(SeqCst);
+        if handle.is_null() { Err(failure("NCCL has been aborted".into())) } else { work(handle) }
+    }
+
+    /// Fails if any of its work has failed. It makes no call to the driver.
+    pub fn check(&self) -> Result<()> {
+        self.with_handle(|handle| self.is_ready(handle)).map(drop)
+    }
+
+    /// Stops its kernels and frees it, which waits for the device. `announce` is called just before.
+    /// This makes no other call to the driver, since any might wait for those very kernels.
+    pub fn abort(&self, announce: &dyn Fn()) {
+        let handles = [&self.handle, &self.parent].map(|handle| handle.swap(null_mut(), SeqCst));
+        let start = Instant::now();
+        while self.users.try_write().is_err() && start.elapsed() < LAUNCH_PATIENCE {
+            std::thread::sleep(NAP);
         }
-        Ok(is_ready)
+        announce();
+        for handle in handles.into_iter().filter(|handle| !handle.is_null()) {
+            // SAFETY: the communicator is alive, and is not used again.
+            let _ = unsafe { nccl!(self.nccl, ncclCommAbort(handle)) };
+        }
     }
 }
 
 /// Aborts, since `ncclCommDestroy` may wait for ranks that are gone.
 impl Drop for Communicator {
     fn drop(&mut self) {
-        let handle = self.handle();
-        if !handle.is_null() {
-            // SAFETY: the communicator is alive, and is not used again.
-            let abort = || unsafe { nccl!(self.nccl, ncclCommAbort(handle)) };
-            let _ = self.stream.device().while_current(abort);
-        }
+        self.abort(&|| {});
+        // A split may have ended while its parent was being aborted.
+        self.abort(&|| {});
     }
 }
 
@@ -106,7 +150,7 @@ impl Drop for Communicator {
 mod tests {
     use super::*;
     use crate::{
-        cuda::{Device, DeviceSlice, nccl::Math},
+        cuda::{DeviceSlice, Stream, nccl::Math},
         element::{DType, ReduceOp},
     };
 
@@ -114,16 +158,16 @@ mod tests {
     #[ignore = "needs a GPU and NCCL: the bundle runs it"]
     fn on_a_gpu_a_communicator_of_one_rank_reduces() {
         let nccl = Nccl::find().unwrap();
-        let stream = Stream::new(&Device::open(0).unwrap()).unwrap();
-        let id = stream.device().while_current(|| nccl.unique_id()).unwrap();
-        let communicator = Communicator::start(nccl, &stream, id, LocalRank(0), 1).unwrap();
+        let device = Device::open(0).unwrap();
+        let stream = Stream::new(&device).unwrap();
+        let id = device.while_current(|| nccl.unique_id()).unwrap();
+        let communicator = Communicator::join(nccl, &device, id, (LocalRank(0), 1), &false.into());
+        let communicator = communicator.unwrap();
         let [from, to] = [[3, 4], [0, 0]].map(|v| DeviceSlice::from_host(&stream, &v).unwrap());
         let math = Math::of(DType::I32, ReduceOp::Sum).unwrap();
-        while !communicator.is_ready().unwrap() {}
         communicator
-            .launch(|group| group.reduce(to.region.span(), from.region.span(), math, None))
+            .launch(&stream, |group| group.reduce(to.region.span(), from.region.span(), math, None))
             .unwrap();
-        while !communicator.is_ready().unwrap() {}
         assert_eq!(to.to_vec().unwrap(), [3, 4]);
     }
 }

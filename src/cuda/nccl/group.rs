@@ -1,12 +1,12 @@
 //! NCCL's operations, on spans. What is only moved travels as bytes, so any type will do.
 
 use super::{
-    Communicator,
-    bindings::{ncclDataType_t as Type, ncclRedOp_t as Op},
+    Communicator, Nccl,
+    bindings::{ncclComm_t, ncclDataType_t as Type, ncclRedOp_t as Op},
     library::nccl,
 };
 use crate::{
-    cuda::Span,
+    cuda::{Span, Stream},
     element::{DType, ReduceOp},
     error::Result,
     topology::LocalRank,
@@ -21,10 +21,9 @@ pub(crate) struct Math {
 }
 
 impl Math {
-    /// `None` if NCCL lacks it, or might drop a NaN. A mean is a sum, of halves in `f32`, since
-    /// `ncclAvg` scales in the halves' own precision and by the node's size.
+    /// `None` if NCCL lacks it, or might drop a NaN. A mean is a sum, since `ncclAvg` scales in
+    /// the type's own precision and by the node's size.
     pub fn of(dtype: DType, op: ReduceOp) -> Option<Self> {
-        let dtype = if op == ReduceOp::Avg { dtype.widened() } else { dtype };
         let op = match op {
             ReduceOp::Sum | ReduceOp::Avg => Op::ncclSum,
             ReduceOp::Prod => Op::ncclProd,
@@ -50,30 +49,41 @@ impl Math {
 }
 
 /// An open group. An operation on no bytes is left out, by every rank that takes part in it.
-pub(crate) struct Group<'a>(&'a Communicator);
+pub(crate) struct Group<'a> {
+    nccl: &'a Nccl,
+    handle: ncclComm_t,
+    stream: &'a Stream,
+}
 
 impl Communicator {
-    /// Launches operations together. Nothing else may go on the stream until it is ready again.
-    pub fn launch(&self, operations: impl FnOnce(&Group) -> Result<()>) -> Result<()> {
-        self.has_job.set(true);
-        self.stream.device().while_current(|| {
+    /// Queues operations as one launch.
+    pub fn launch(
+        &self,
+        stream: &Stream,
+        operations: impl FnOnce(&Group) -> Result<()>,
+    ) -> Result<()> {
+        let nccl = self.nccl;
+        let launch = |handle| {
             // SAFETY: it takes no arguments.
-            unsafe { nccl!(self.nccl, ncclGroupStart()) }?;
-            let queued = operations(&Group(self));
+            unsafe { nccl!(nccl, ncclGroupStart()) }?;
+            let queued = operations(&Group { nccl, handle, stream });
             // SAFETY: as above. A group belongs to its thread, so it is ended whatever has failed.
-            queued.and(unsafe { nccl!(self.nccl, ncclGroupEnd()) }).map(drop)
-        })
+            let is_on_stream = queued.and(unsafe { nccl!(nccl, ncclGroupEnd()) })?;
+            // `NCCL_COMM_BLOCKING=0` overrides the configuration.
+            if is_on_stream { Ok(()) } else { self.await_job(handle, &false.into()) }
+        };
+        self.device.while_current(|| self.with_handle(launch))
     }
 }
 
 macro_rules! queue {
     ($group:expr, $span:expr, $function:ident($($argument:expr),*)) => {{
-        let communicator = $group.0.handle();
-        let stream = $group.0.stream.as_raw().cast();
+        let Group { nccl, handle, stream } = *$group;
+        let stream = stream.as_raw().cast();
         match $span.bytes {
             0 => Ok(()),
             // SAFETY: spans outlive the work on them, and each method's counts fit its spans.
-            _ => unsafe { nccl!($group.0.nccl, $function($($argument,)* communicator, stream)) }.map(drop),
+            _ => unsafe { nccl!(nccl, $function($($argument,)* handle, stream)) }.map(drop),
         }
     }};
 }

@@ -1,158 +1,267 @@
-//! The course of one collective on a device, and the choice of its way through the node.
+//! One collective on a device: the choice of its route, and both its halves.
 
-use super::{binding::DeviceBinding, gpu::Gpu};
+use super::{
+    context::DeviceContext,
+    data::Placement,
+    launch::{Launch, NodeReduction},
+    one_node,
+    proxy::Proxy,
+    split_plan::SplitPlan,
+    staged::Staged,
+};
 use crate::{
-    cuda::{CAPTURING, Event, Gate, Kernel, Loan, Math, Region, Span, Stream},
+    algorithms::{fixed_chunks, has_fixed_chunks, takes_one_frame},
+    cuda::{Communicator, Flight, Region, Span, Stream},
+    element::DType,
     engine::{average::Buckets, call::Call},
-    error::{ErrorKind, Result},
-    op::{Buffers, Fault, Task},
+    error::Result,
+    op::{Buffers, Fault, OwnedTask, Shape, Task},
+    topology::Topology,
     transport::Votes,
 };
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicBool, Ordering::SeqCst},
+};
 
-/// A call whose buffers have passed the checks. A failure of the driver is kept for the call to
-/// meet, so that the other ranks hear of it too.
+/// Whether a node that has NCCL gives it a part of this task. All its ranks find the same.
+pub(super) fn wants_nccl(topology: &Topology, task: &Task) -> bool {
+    let is_worth_it = match task.shape {
+        _ if task.is_varying_exchange() => true,
+        _ if topology.is_one_node() => task.bytes() > 0,
+        Shape::Exchange => task.longest() > topology.sizes.short,
+        _ => has_fixed_chunks(topology, task),
+    };
+    topology.ranks_here().len() > 1
+        && is_worth_it
+        && (!task.shape.reduces() || NodeReduction::of(task.reducer, topology).is_some())
+}
+
+pub(super) enum Route {
+    OneNode,
+    Split(SplitPlan),
+    Staged(Staged),
+}
+
+impl Route {
+    fn choose(topology: &Topology, task: &Task, has_nccl: bool, is_plain: bool) -> Self {
+        if !has_nccl && topology.ranks_here().len() > 1 {
+            Self::Staged(Staged { skips_node: false })
+        } else if topology.is_one_node() {
+            Self::OneNode
+        } else if let Some(rounds) = fixed_chunks(topology, task) {
+            Self::Split(SplitPlan::new(rounds, task, topology, is_plain))
+        } else {
+            let skips_node = task.shape == Shape::Exchange && !takes_one_frame(topology, task);
+            Self::Staged(Staged { skips_node })
+        }
+    }
+
+    /// What it is, and why it is chosen.
+    pub fn describe(&self, topology: &Topology, task: &Task) -> &'static str {
+        match self {
+            Self::OneNode => "NCCL alone, since all ranks are on one node",
+            Self::Split(_) => "a share of its chunks between nodes, since it is large",
+            Self::Staged(Staged { skips_node: true }) => {
+                "pinned memory for other nodes' shares, since it is an exchange"
+            }
+            Self::Staged(_) if wants_nccl(topology, task) => {
+                "pinned memory alone, since its node does not use NCCL for it"
+            }
+            Self::Staged(_) => "pinned memory alone, since it is small or NCCL lacks the operation",
+        }
+    }
+}
+
+/// What a collective does with its buffers, apart from where they lie.
+pub(super) struct Workload {
+    task: OwnedTask,
+    has_input: bool,
+    /// For a list of tensors, their own type and their number.
+    list: Option<(DType, usize)>,
+}
+
+impl Workload {
+    /// Only buffers on a device count.
+    pub fn new(task: &Task, buffers: &Buffers) -> Self {
+        Self {
+            task: OwnedTask::new(task),
+            has_input: buffers.input.is_some_and(|input| input.device.is_some()),
+            list: buffers.list.as_ref().map(|list| (list.dtype(), list.count())),
+        }
+    }
+
+    /// For the same buffers, each of which has been copied to a device.
+    pub fn of_copies(task: &Task, buffers: &Buffers) -> Self {
+        Self { has_input: buffers.input.is_some(), ..Self::new(task, buffers) }
+    }
+
+    pub fn task(&self) -> Task<'_> {
+        self.task.get()
+    }
+
+    /// Its tasks, each with its start in the buffers. A list has one for each bucket.
+    fn parts(&self, topology: &Topology) -> Vec<(Task<'_>, usize)> {
+        let task = self.task();
+        let Some((dtype, _)) = self.list else { return vec![(task, 0)] };
+        let size = dtype.widened().size();
+        let buckets = Buckets { task, dtype, world_size: topology.world_size() };
+        buckets.each().map(|(task, elements)| (task, elements.start * size)).collect()
+    }
+
+    /// Whether the task's bytes lie in one piece, as they are.
+    fn is_plain(&self) -> bool {
+        self.list.is_none_or(|(dtype, count)| count == 1 && !dtype.is_half())
+    }
+
+    fn scratch_bytes(&self, topology: &Topology, routes: &[Route]) -> usize {
+        let bytes = |(route, (task, _)): (&Route, &(Task, usize))| match route {
+            Route::OneNode => one_node::scratch_bytes(task, topology, self.is_plain()),
+            Route::Split(plan) => plan.scratch_bytes(task, topology),
+            Route::Staged(_) => 0,
+        };
+        routes.iter().zip(&self.parts(topology)).map(bytes).max().unwrap_or(0)
+    }
+
+    fn pinned_bytes(&self, topology: &Topology, routes: &[Route]) -> usize {
+        let bytes = |(route, (task, _)): (&Route, &(Task, usize))| match route {
+            Route::OneNode => 0,
+            Route::Split(plan) => plan.pinned_bytes,
+            Route::Staged(_) => Staged::pinned_bytes(task),
+        };
+        routes.iter().zip(&self.parts(topology)).map(bytes).max().unwrap_or(0)
+    }
+
+    /// Has `queue` queue each task. `buffers` are the input, if there is one, and then the others.
+    pub fn launch_each(
+        &self,
+        context: &DeviceContext,
+        memory: LaunchMemory,
+        mut queue: impl FnMut(usize, &Launch) -> Result<()>,
+    ) -> Result<()> {
+        let LaunchMemory { stream, nccl, buffers, scratch, pinned } = memory;
+        let topology = &context.topology;
+        let (input, output) = buffers.split_at(self.has_input.into());
+        let input = Placement::plain(input);
+        let output = match self.list {
+            None => Placement::plain(output),
+            Some((dtype, _)) => {
+                let buckets =
+                    Buckets { task: self.task(), dtype, world_size: topology.world_size() };
+                Placement::widened(output, dtype, buckets.divisor())
+            }
+        };
+        let kernels = &context.gpu.kernels;
+        for (number, (task, start)) in self.parts(topology).iter().enumerate() {
+            let input = input.from(0);
+            let output = output.from(*start);
+            queue(
+                number,
+                &Launch { kernels, stream, topology, nccl, task, input, output, scratch, pinned },
+            )?;
+        }
+        Ok(())
+    }
+}
+
+/// What the tasks of one workload share.
+pub(super) struct LaunchMemory<'a> {
+    pub stream: &'a Stream,
+    pub nccl: Option<&'a Communicator>,
+    pub buffers: &'a [Span<'a>],
+    pub scratch: Span<'a>,
+    pub pinned: Span<'a>,
+}
+
 pub(crate) struct DeviceCall {
-    comm: Result<Stream>,
-    readiness: Result<Vec<Event>>,
+    pub(super) context: Arc<DeviceContext>,
+    pub(super) flight: Arc<Flight>,
+    pub(super) workload: Workload,
+    /// Whether its node is to give NCCL a part. One that mixes device and host buffers may take that back.
+    pub(super) wants_nccl: AtomicBool,
+    /// Whether it follows a call on the host that may yet have to launch NCCL too.
+    pub(super) waits_for_turn: AtomicBool,
+    /// For each task. The thread that queues the call chooses them first.
+    pub(super) routes: OnceLock<Vec<Route>>,
 }
 
 impl DeviceCall {
-    /// Drops the buffers that the task does not use. Returns `None` if the rest are on the host, or
-    /// else what the call has that is wrong.
-    pub fn prepare(
-        binding: &DeviceBinding,
-        task: &Task,
-        buffers: &mut Buffers,
-    ) -> Result<Option<Self>, String> {
-        buffers.input.take_if(|input| input.bytes > task.input.total());
-        buffers.output.take_if(|output| output.bytes > task.output.total());
-        let Some(first) = buffers.regions().next() else { return Ok(None) };
-        if buffers.each().any(|buffer| !buffer.host.is_empty()) {
-            return Err(
-                "one buffer on the host and one on a device: expected both in one place".into()
-            );
+    /// The call must then be concluded.
+    pub(super) fn admit(
+        context: &Arc<DeviceContext>,
+        workload: Workload,
+        buffers: Vec<Region>,
+    ) -> Result<Arc<Self>> {
+        let flight = Flight::new(&context.gpu, &context.stream);
+        flight.borrow(buffers)?;
+        context.gate.admit(&flight)?;
+        Ok(Arc::new(Self {
+            wants_nccl: wants_nccl(&context.topology, &workload.task()).into(),
+            context: context.clone(),
+            flight,
+            workload,
+            waits_for_turn: AtomicBool::new(false),
+            routes: OnceLock::new(),
+        }))
+    }
+
+    /// Whether it has to wait until the node's ranks have settled on NCCL, or against it.
+    pub(super) fn needs_settling(&self) -> bool {
+        self.wants_nccl.load(SeqCst) && self.context.nccl.get().is_none()
+    }
+
+    pub(super) fn may_be_queued(&self) -> bool {
+        !self.waits_for_turn.load(SeqCst) && !self.needs_settling()
+    }
+
+    pub(super) fn nccl(&self) -> Option<&Communicator> {
+        self.context.communicator().filter(|_| self.wants_nccl.load(SeqCst))
+    }
+
+    /// The device's half. A failure is left in the flight, for the proxy to tell the other ranks.
+    pub(super) fn queue(&self) {
+        let Self { context, flight, workload, .. } = self;
+        let topology = &context.topology;
+        flight.queue(|buffers| {
+            let nccl = self.nccl();
+            let choose = |(task, _): &(Task, usize)| {
+                Route::choose(topology, task, nccl.is_some(), workload.is_plain())
+            };
+            let routes =
+                self.routes.get_or_init(|| workload.parts(topology).iter().map(choose).collect());
+            let scratch = flight.take_scratch(workload.scratch_bytes(topology, routes))?;
+            let pinned = flight.take_pinned(workload.pinned_bytes(topology, routes))?;
+            // This gate opens once the node's ranks have compared their signatures.
+            if nccl.is_some() {
+                flight.wait()?;
+            }
+            let memory = LaunchMemory { stream: &flight.stream, nccl, buffers, scratch, pinned };
+            workload.launch_each(context, memory, |number, launch| match &routes[number] {
+                Route::OneNode => launch.on_one_node(),
+                Route::Split(plan) => plan.queue(launch, flight),
+                Route::Staged(staged) => staged.queue(launch, flight),
+            })
+        });
+    }
+
+    /// The host's half, once the routes are chosen and the node's ranks have agreed.
+    pub(super) async fn serve(
+        &self,
+        call: &mut Call<'_, impl Votes>,
+        routes: &[Route],
+        on_arrival: &dyn Fn(),
+    ) -> Result<(), Fault> {
+        let mut proxy = Proxy::new(&self.flight, call.channel, self.nccl(), on_arrival);
+        if self.nccl().is_some() {
+            proxy.release();
         }
-        let comm = binding.stream(Some(first.stream.device()));
-        if let Ok(own) = comm.as_ref().map(Stream::device) {
-            let mut devices = buffers.regions().map(|region| region.stream.device());
-            if let Some(other) = devices.find(|device| device.ordinal() != own.ordinal()) {
-                return Err(format!("a buffer on {other:?}: expected the context's {own:?}"));
+        for (route, (task, _)) in routes.iter().zip(self.workload.parts(call.topology)) {
+            match route {
+                Route::OneNode => {}
+                Route::Split(plan) => plan.serve(call, &task, &mut proxy).await?,
+                Route::Staged(staged) => staged.serve(call, &task, &mut proxy).await?,
             }
         }
-        let readiness: Result<Vec<_>> = buffers.regions().map(Region::readiness).collect();
-        if readiness.as_ref().is_err_and(|error| error.kind() == ErrorKind::InvalidInput) {
-            return Err(CAPTURING.into());
-        }
-        Ok(Some(Self { comm, readiness }))
-    }
-
-    /// `gpu` and `loan` are the caller's, since it needs them after a failure. A started call has
-    /// `launched` hear when it has queued its last stage.
-    #[expect(clippy::too_many_arguments)]
-    pub async fn run<'a>(
-        self,
-        call: &mut Call<'_, impl Votes>,
-        task: &Task<'_>,
-        buffers: &'a Buffers<'_>,
-        gpu: &mut Option<Gpu>,
-        loan: &mut Option<Loan<'a>>,
-        gate: &Gate,
-        launched: Option<&dyn Fn()>,
-    ) -> Result<(), Fault> {
-        let gpu = &*match gpu {
-            Some(gpu) => gpu,
-            none => none.insert(Gpu::new(self.comm?)?),
-        };
-        gpu.begin(self.readiness?)?;
-        let lent =
-            loan.insert(Loan::new(buffers.regions(), &[&gpu.to_host, &gpu.from_host, &gpu.comm]));
-        if let Some(list) = &buffers.list {
-            let buckets =
-                Buckets { task, dtype: list.dtype(), world_size: call.topology.world_size() };
-            gpu.average(call, &buckets, lent).await?;
-        } else {
-            let mut spans = lent.spans();
-            let mut next_if =
-                |is_there: bool| is_there.then(|| spans.next()).flatten().unwrap_or_default();
-            let input = next_if(buffers.input.is_some_and(|input| input.device.is_some()));
-            let output = next_if(true);
-            gpu.run(call, task, input, output).await?;
-        }
-        let completion = gpu.queue_completion()?;
-        if let Some(launched) = launched {
-            gate.expect(completion.clone());
-            launched();
-        }
-        gpu.finish(call.channel, completion.as_ref()).await?;
-        gate.open();
-        if let Some(loan) = loan.take() {
-            loan.end();
-        }
-        Ok(())
-    }
-}
-
-impl Gpu {
-    /// Queues all that the task needs of the device, and does its part on the network.
-    async fn run(
-        &self,
-        call: &mut Call<'_, impl Votes>,
-        task: &Task<'_>,
-        input: Span<'_>,
-        output: Span<'_>,
-    ) -> Result<(), Fault> {
-        let topology = call.topology;
-        let is_alone = topology.ranks_here().len() == 1;
-        let nccl_can =
-            !task.shape.reduces() || Math::of(task.reducer.dtype, task.reducer.op).is_some();
-        let suits = topology.is_one_node() || Self::can_pipeline(task, &call.select(task));
-        if !(suits && (is_alone || nccl_can && self.meet_node(call).await?)) {
-            let reason = match (suits, nccl_can) {
-                (false, _) => "only a large allreduce or broadcast is pipelined between nodes",
-                (true, false) => "NCCL lacks the operation",
-                (true, true) => "its node does not use NCCL",
-            };
-            self.note_way("pinned memory alone", reason);
-            self.staged(call, task, input, output).await
-        } else if topology.is_one_node() {
-            self.note_way("NCCL alone", "all ranks are on one node");
-            self.on_one_node(call, task, input, output).await
-        } else {
-            self.note_way(
-                "a pipeline through pinned memory",
-                "it is a large allreduce or broadcast",
-            );
-            self.pipelined(call, task, input, output).await
-        }
-    }
-
-    fn note_way(&self, way: &'static str, reason: &'static str) {
-        if self.last_reason.replace(reason) != reason {
-            tracing::debug!("a call on the device takes {way}, since {reason}");
-        }
-    }
-
-    async fn average(
-        &self,
-        call: &mut Call<'_, impl Votes>,
-        buckets: &Buckets<'_>,
-        tensors: &Loan<'_>,
-    ) -> Result<(), Fault> {
-        let bucket = self.bucket.span();
-        let dtype = buckets.dtype;
-        for (task, elements) in buckets.each() {
-            let parts = tensors.spans().scan(0, |passed, tensor| {
-                let part = buckets.part(tensor.bytes / dtype.size(), passed, &elements);
-                Some(part.map(|part| tensor.slice(part.in_tensor)))
-            });
-            let convert = |kernel, divisor| {
-                let parts = (dtype, parts.clone().flatten());
-                self.kernels.concat_or_split(kernel, &self.comm, bucket, parts, divisor)
-            };
-            convert(Kernel::Concat, buckets.divisor())?;
-            self.run(call, &task, Span::default(), bucket.slice(0..task.output.total())).await?;
-            convert(Kernel::Split, buckets.divisor().recip())?;
-        }
-        Ok(())
+        proxy.finish().await
     }
 }

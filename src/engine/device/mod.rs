@@ -1,16 +1,31 @@
-//! Calls on device memory. NCCL is the level inside a node, and pinned memory joins it to the
-//! executor. All of it is written against a channel, and knows nothing of the real links.
+//! Calls on device memory. The host never waits for the device, and the network never calls CUDA.
+//!
+//! A call has two halves. The thread that issues it queues the first on a stream: NCCL's operations,
+//! our kernels, and copies to and from pinned memory. The progress thread runs the second, its
+//! proxy, which compares signatures and moves the pinned bytes between nodes. The two meet only
+//! through the counters of a [`Flight`](crate::cuda::Flight). Each route has both halves in one file.
 
+mod backlog;
 mod binding;
+mod borrowing;
 mod bounce;
 mod collective;
-mod gpu;
+mod context;
+mod data;
+mod graphs;
+mod issue;
+mod launch;
 mod node;
 mod one_node;
-mod stage;
+mod pipes;
+mod proxy;
+mod split;
+mod split_plan;
 mod staged;
 
+pub(super) use backlog::Backlog;
 pub(crate) use binding::DeviceBinding;
 pub(super) use bounce::carry;
-pub(super) use collective::DeviceCall;
-pub(super) use gpu::Gpu;
+pub(super) use context::DeviceContext;
+pub(super) use issue::{DeviceWork, InFlight};
+pub(super) use pipes::carry_queued;

@@ -1,23 +1,119 @@
-//! A node's ranks agree, through shared memory, on whether a call goes by NCCL.
+//! A node's ranks agree, through shared memory, on whether they use NCCL, and on each launch.
 
-use super::gpu::{Gpu, exchange_in_node, node_barrier};
+use super::context::DeviceContext;
 use crate::{
-    cuda::{Communicator, Nccl, UniqueId},
-    engine::{call::Call, poll::retry},
-    op::Fault,
-    topology::LocalRank,
+    cuda::{Communicator, Device, Disposable, Nccl, UniqueId},
+    engine::poll::retry,
+    error::{Error, Result},
+    op::{Attempt, Fault, Trouble},
+    topology::{LocalRank, Topology},
     transport::Votes,
 };
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 use sha2::{Digest, Sha256};
-use std::collections::HashSet;
+use std::{
+    collections::HashSet,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    task::Poll,
+    time::{Duration, Instant},
+};
 
 const LEADER: LocalRank = LocalRank(0);
+/// NCCL may notice that a rank has died before we do, and its error does not say which. So that
+/// error waits this long for the news of a loss.
+const LOSS_DELAY: Duration = Duration::from_secs(2);
+
+pub(super) type NodeNccl = Arc<Disposable<Communicator>>;
+
+/// Sends a frame to every other rank of the node, and lends `read` one as long from each of them.
+async fn exchange_in_node(
+    channel: &impl Votes,
+    frame: &[u8],
+    mut read: impl for<'a> FnMut(&'a dyn Fn(LocalRank) -> &'a [u8]),
+) -> Result<(), Fault> {
+    let expecting = |attempt: Attempt| {
+        if attempt.is_pending() {
+            channel.expect_each();
+        }
+        attempt
+    };
+    retry(|| expecting(channel.multicast(frame))).await?;
+    retry(|| expecting(channel.read_each(frame.len(), &mut read))).await
+}
+
+/// Every rank's value, by local rank.
+async fn gather_in_node<T: Pod>(
+    topology: &Topology,
+    channel: &impl Votes,
+    own: T,
+) -> Result<Vec<T>, Fault> {
+    let me = topology.local_rank();
+    let mut values = vec![own; topology.ranks_here().len()];
+    exchange_in_node(channel, bytes_of(&own), |frame| {
+        for (rank, value) in values.iter_mut().enumerate().filter(|(rank, _)| *rank != me.0) {
+            *value = pod_read_unaligned(frame(LocalRank(rank)));
+        }
+    })
+    .await?;
+    Ok(values)
+}
+
+pub(super) async fn node_barrier(channel: &impl Votes) -> Result<(), Fault> {
+    exchange_in_node(channel, &[], |_| {}).await
+}
+
+/// How a rank has come to a call that its node would give to NCCL.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Arrival {
+    OnHost,
+    OnDevice,
+    Capturing,
+}
+
+/// NCCL checks no signature, but these frames carry it. Returns whether any rank is on a device.
+pub(super) async fn agree_on_launch(
+    topology: &Topology,
+    channel: &impl Votes,
+    own: Arrival,
+) -> Result<bool, Fault> {
+    let arrivals = gather_in_node(topology, channel, own as u8).await?;
+    let is_capturing = |arrival: u8| arrival == Arrival::Capturing as u8;
+    let differs = |&theirs: &u8| is_capturing(theirs) != is_capturing(own as u8);
+    if let Some(other) = arrivals.iter().position(differs) {
+        let me = topology.me;
+        let sides = if own == Arrival::Capturing {
+            format!("makes the call, which {me} captures in a CUDA graph")
+        } else {
+            format!("captures the call in a CUDA graph, and {me} makes it")
+        };
+        return Err(Trouble::Disagreement(topology.ranks_here()[other], sides).into());
+    }
+    Ok(arrivals.iter().any(|&arrival| arrival != Arrival::OnHost as u8))
+}
+
+/// An error of NCCL's, which is given only if no rank turns out to be lost.
+pub(super) struct Suspicion(Error, Instant);
+
+impl Suspicion {
+    pub fn new(error: Error) -> Self {
+        Self(error, Instant::now())
+    }
+
+    pub fn poll<T>(&self, channel: &impl Votes) -> Attempt<T> {
+        if self.1.elapsed() < LOSS_DELAY {
+            return channel.await_device(true);
+        }
+        Poll::Ready(Err(self.0.clone().into()))
+    }
+}
 
 /// What a rank tells its node about its GPU.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct DeviceInfo {
+pub(super) struct DeviceInfo {
     bus_id: [u8; 32],
     /// A hash of `NCCL_HOSTID`. NCCL takes ranks that differ in it for different machines, and so
     /// lets them share a GPU.
@@ -26,70 +122,82 @@ struct DeviceInfo {
     nccl_version: i32,
 }
 
-impl Gpu {
-    /// Whether to launch on NCCL. If so, every rank of the node is in this very call.
-    pub(super) async fn meet_node(&self, call: &Call<'_, impl Votes>) -> Result<bool, Fault> {
-        if matches!(self.nccl.get(), Some(None)) {
+impl DeviceInfo {
+    pub const NONE: Self = Self { bus_id: [0; _], host_id: [0; _], nccl_version: 0 };
+
+    pub fn of(device: &Device) -> Result<Self> {
+        let host_id = std::env::var_os("NCCL_HOSTID").unwrap_or_default();
+        Ok(Self {
+            bus_id: device.bus_id()?,
+            host_id: Sha256::digest(host_id.as_encoded_bytes()).into(),
+            nccl_version: Nccl::find().map_or(Ok(0), Nccl::version)?,
+        })
+    }
+}
+
+/// Tells a thread that is making a communicator that its call has ended.
+#[derive(Default)]
+struct Abandonment(Arc<AtomicBool>);
+
+impl Drop for Abandonment {
+    fn drop(&mut self) {
+        self.0.store(true, SeqCst);
+    }
+}
+
+impl DeviceContext {
+    /// Settles whether the node uses NCCL, if all its ranks have brought device memory to this call.
+    /// Returns whether they have.
+    pub(super) async fn settle_node(&self, channel: &impl Votes) -> Result<bool, Fault> {
+        if !retry(|| channel.all_on_device()).await? {
+            self.note_mixture("staging through the host");
             return Ok(false);
         }
-        if !retry(|| call.channel.all_on_device()).await? {
-            if !self.has_logged_mixture.replace(true) {
-                let me = call.topology.me;
-                tracing::warn!(
-                    "{me}'s node mixes device and host buffers: staging through the host"
-                );
-            }
-            return Ok(false);
-        }
-        if self.nccl.get().is_none() {
-            let settled = self.settle(call).await?;
-            self.nccl.get_or_init(|| settled);
-        }
-        let by_nccl = self.communicator().is_some();
-        if by_nccl {
-            node_barrier(call.channel).await?;
-            self.shared.set(true);
-        }
-        Ok(by_nccl)
+        self.is_joining.store(true, SeqCst);
+        let communicator = self.join_node(channel).await?;
+        self.nccl.get_or_init(|| communicator.map(|new| Arc::new(Disposable::new(new))));
+        self.is_joining.store(false, SeqCst);
+        Ok(true)
     }
 
-    async fn settle(&self, call: &Call<'_, impl Votes>) -> Result<Option<Communicator>, Fault> {
-        let channel = call.channel;
-        let me = call.topology.layout.local_rank(call.topology.me);
-        let nccl = Nccl::find();
-        let device = self.comm.device();
-        let nccl_version = nccl.map_or(Ok(0), Nccl::version)?;
-        let host_id = std::env::var_os("NCCL_HOSTID").unwrap_or_default();
-        let host_id = Sha256::digest(host_id.as_encoded_bytes()).into();
-        let own = DeviceInfo { bus_id: device.bus_id()?, host_id, nccl_version };
-        let mut infos = vec![own; call.topology.ranks_here().len()];
-        exchange_in_node(channel, bytes_of(&own), |info| {
-            for (rank, theirs) in infos.iter_mut().enumerate().filter(|(rank, _)| *rank != me.0) {
-                *theirs = pod_read_unaligned(info(LocalRank(rank)));
-            }
-        })
-        .await?;
+    pub(super) fn note_mixture(&self, remedy: &str) {
+        if !self.has_logged_mixture.swap(true, SeqCst) {
+            tracing::warn!("{}'s node mixes device and host buffers: {remedy}", self.topology.me);
+        }
+    }
 
-        let (Some(nccl), None) = (nccl, obstacle(&infos)) else {
+    async fn join_node(&self, channel: &impl Votes) -> Result<Option<Communicator>, Fault> {
+        let topology = &self.topology;
+        let me = topology.local_rank();
+        let infos = gather_in_node(topology, channel, self.info).await?;
+        let (Some(nccl), None) = (Nccl::find(), obstacle(&infos)) else {
             if let Some(obstacle) = obstacle(&infos).filter(|_| me == LEADER) {
-                tracing::warn!(
-                    "on {}'s node, {obstacle}: staging through the host",
-                    call.topology.me
-                );
+                tracing::warn!("on {}'s node, {obstacle}: staging through the host", topology.me);
             }
             return Ok(None);
         };
+
+        let device = self.stream.device().clone();
         let mut id: UniqueId = [0; _];
         if me == LEADER {
-            id = device.while_current(|| nccl.unique_id())?;
+            let device = device.clone();
+            let make = move || device.while_current(|| nccl.unique_id());
+            id = self.offload(channel, true, make).await??;
             retry(|| channel.multicast(&id)).await?;
         } else {
-            retry(|| channel.receive(call.topology.ranks_here()[LEADER.0], &mut id)).await?;
+            retry(|| channel.receive(topology.ranks_here()[LEADER.0], &mut id)).await?;
         }
-        let communicator = Communicator::start(nccl, &self.comm, id, me, infos.len())?;
-        self.shared.set(true);
-        self.until(channel, Some(&communicator), || Ok(true)).await?;
-        Ok(Some(communicator))
+        let abandonment = Abandonment::default();
+        let is_abandoned = abandonment.0.clone();
+        let place = (me, infos.len());
+        let join = move || Communicator::join(nccl, &device, id, place, &is_abandoned);
+        match self.offload(channel, true, join).await? {
+            Ok(communicator) => Ok(Some(communicator)),
+            Err(error) => {
+                let suspicion = Suspicion::new(error);
+                retry(|| suspicion.poll(channel)).await
+            }
+        }
     }
 }
 

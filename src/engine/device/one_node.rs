@@ -1,145 +1,133 @@
-//! A job of one node: each collective is NCCL's own, and never touches the host.
+//! The route of a job of one node: each collective is NCCL's own, and no data touch the host.
 
-use super::gpu::{Gpu, WIDE_BYTES};
+use super::launch::{Launch, NodeReduction};
 use crate::{
-    cuda::{Group, Math, Span},
-    element::{DType, ReduceOp, Reducer},
-    engine::call::Call,
+    cuda::{CALL_SCRATCH_BYTES, Conversion, Group, Move, Span},
     error::Result,
-    op::{Fault, Shape, Shares, Task},
-    topology::{LocalRank, Rank},
-    transport::Votes,
+    op::{Shape, Shares, Task},
+    topology::{GRAIN, LocalRank, Rank, Topology},
 };
 
-impl Gpu {
-    pub(super) async fn on_one_node(
-        &self,
-        call: &Call<'_, impl Votes>,
-        task: &Task<'_>,
-        input: Span<'_>,
-        output: Span<'_>,
-    ) -> Result<(), Fault> {
-        let channel = call.channel;
-        let me = call.topology.me;
-        let ranks = call.topology.layout.world_size();
-        let local = |rank: Rank| call.topology.layout.local_rank(rank);
-        let everyone = || (0..ranks).map(Rank);
-        let sent = |rank| input.slice(task.input.of(rank));
-        let received = |rank| output.slice(task.output.of(rank));
-        let own = if task.has_input() { sent(me) } else { received(me) };
-        let keeps_a_copy = ranks == 1 || !task.shape.reduces();
-        if task.has_input() && received(me).bytes > 0 && keeps_a_copy {
-            self.comm.copy(received(me), own)?;
+/// `is_plain` says whether NCCL can use the buffers where they lie.
+pub(super) fn scratch_bytes(task: &Task, topology: &Topology, is_plain: bool) -> usize {
+    match NodeReduction::of_task(task, topology) {
+        Some(NodeReduction { before, .. }) if !is_plain || before != Conversion::COPY => {
+            let padding = topology.world_size() * GRAIN;
+            before.target_bytes(task.bytes() + padding).min(CALL_SCRATCH_BYTES)
         }
-        match task.shape {
-            _ if ranks == 1 => Ok(()),
-            Shape::AllReduce => self.reduce(call, task.reducer, output, own, None).await,
-            Shape::Reduce(root) => self.reduce(call, task.reducer, output, own, Some(root)).await,
-            Shape::ReduceScatter if widens(task.reducer) => {
-                for root in everyone() {
-                    self.reduce(call, task.reducer, output, sent(root), Some(root)).await?;
-                }
-                Ok(())
+        _ => 0,
+    }
+}
+
+impl Launch<'_> {
+    pub fn on_one_node(&self) -> Result<()> {
+        let Self { task, topology, .. } = self;
+        let me = topology.me;
+        let is_alone = topology.world_size() == 1;
+        let reduction = NodeReduction::of_task(task, topology);
+        match reduction {
+            Some(reduction) if !self.output.is_plain() => return self.reduce_in_scratch(reduction),
+            _ if is_alone => return self.keep_own_share(),
+            Some(reduction) if reduction.before == Conversion::COPY => {
+                return self.reduce_in_place(reduction);
             }
-            Shape::ReduceScatter => {
-                self.launch(channel, |group| {
-                    group.reduce_scatter(output, input, math(task.reducer))
-                })
-                .await?;
-                Ok(self.finish_mean(task.reducer, output, ranks)?)
-            }
+            Some(reduction) => return self.reduce_in_scratch(reduction),
+            None => self.keep_own_share()?,
+        }
+        let received = |rank| self.output.span(task.output.of(rank));
+        let mut everyone = (0..topology.world_size()).map(Rank);
+        self.on_nccl(|group| match task.shape {
             Shape::Broadcast(root) => {
-                self.launch(channel, |group| group.broadcast(own, local(root))).await
+                group.broadcast(self.contribution().span(0..task.bytes()), self.local(root))
             }
             Shape::AllGather if matches!(task.output, Shares::Equal { .. }) => {
-                self.launch(channel, |group| group.all_gather(output, received(me))).await
+                group.all_gather(self.output.span(0..task.output.total()), received(me))
             }
             Shape::AllGather => {
-                let each = |group: &Group| {
-                    everyone().try_for_each(|root| group.broadcast(received(root), local(root)))
-                };
-                self.launch(channel, each).await
+                everyone.try_for_each(|root| group.broadcast(received(root), self.local(root)))
             }
-            Shape::Exchange => {
-                let with = |group: &Group, peer| {
-                    group.send(sent(peer), local(peer))?;
-                    group.recv(received(peer), local(peer))
-                };
-                let peers = || everyone().filter(|&peer| peer != me);
-                self.launch(channel, |group| peers().try_for_each(|peer| with(group, peer))).await
-            }
-        }
+            _ => self.exchange_in_node(group),
+        })
     }
 
-    /// To `root`, or to all.
-    async fn reduce(
-        &self,
-        call: &Call<'_, impl Votes>,
-        reducer: Reducer,
-        to: Span<'_>,
-        from: Span<'_>,
-        root: Option<Rank>,
-    ) -> Result<(), Fault> {
-        let channel = call.channel;
-        let ranks = call.topology.layout.world_size();
-        let math = math(reducer);
-        let gets_result = root.is_none_or(|root| root == call.topology.me);
-        let root: Option<LocalRank> = root.map(|root| call.topology.layout.local_rank(root));
-        if !widens(reducer) {
-            self.launch(channel, |group| group.reduce(to, from, math, root)).await?;
-            if gets_result {
-                self.finish_mean(reducer, to, ranks)?;
-            }
+    fn local(&self, rank: Rank) -> LocalRank {
+        self.topology.layout.local_rank(rank)
+    }
+
+    /// Copies what this rank would send to itself.
+    pub fn keep_own_share(&self) -> Result<()> {
+        let me = self.topology.me;
+        let to = self.output.span(self.task.output.of(me));
+        if !self.task.has_input() || to.bytes == 0 {
             return Ok(());
         }
-        for start in (0..from.bytes).step_by(WIDE_BYTES / 2) {
-            let stretch = start..from.bytes.min(start + WIDE_BYTES / 2);
-            let to = gets_result.then(|| to.slice(stretch.clone()));
-            let from = from.slice(stretch);
-            let sum = |group: &Group, wide: Span| group.reduce(wide, wide, math, root);
-            self.mean_of_halves(channel, (reducer.dtype, ranks), to, from, sum).await?;
+        self.convert(Conversion::COPY, [Move { to, from: self.input.span(self.task.input.of(me)) }])
+    }
+
+    /// The shares of an exchange that pass between this rank and the others of its node.
+    pub fn exchange_in_node(&self, group: &Group) -> Result<()> {
+        let Self { task, topology, .. } = self;
+        for &peer in topology.ranks_here().iter().filter(|&&peer| peer != topology.me) {
+            group.send(self.input.span(task.input.of(peer)), self.local(peer))?;
+            group.recv(self.output.span(task.output.of(peer)), self.local(peer))?;
         }
         Ok(())
     }
 
-    fn finish_mean(&self, reducer: Reducer, sums: Span<'_>, ranks: usize) -> Result<()> {
-        let sums = (reducer.dtype, sums);
-        if reducer.op == ReduceOp::Avg {
-            self.kernels.scale(&self.comm, sums, sums, ranks as f32)
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Has `sum` add up a node's halves as `f32`, scaled as on the host, and narrows their mean.
-    pub(super) async fn mean_of_halves(
+    fn reduce(
         &self,
-        channel: &impl Votes,
-        (dtype, ranks): (DType, usize),
-        to: Option<Span<'_>>,
-        from: Span<'_>,
-        sum: impl FnOnce(&Group, Span) -> Result<()>,
-    ) -> Result<(), Fault> {
-        let wide = self.wide.span().slice(0..2 * from.bytes);
-        let power = ranks.next_power_of_two() as f32;
-        self.kernels.scale(&self.comm, (DType::F32, wide), (dtype, from), power)?;
-        self.launch(channel, |group| sum(group, wide)).await?;
-        if let Some(to) = to {
-            self.kernels.scale(
-                &self.comm,
-                (dtype, to),
-                (DType::F32, wide),
-                ranks as f32 / power,
-            )?;
+        to: Span,
+        from: Span,
+        NodeReduction { math, .. }: NodeReduction,
+    ) -> Result<()> {
+        self.on_nccl(|group| match self.task.shape {
+            Shape::ReduceScatter => group.reduce_scatter(to, from, math),
+            shape => group.reduce(to, from, math, shape.root().map(|root| self.local(root))),
+        })
+    }
+
+    fn reduce_in_place(&self, reduction: NodeReduction) -> Result<()> {
+        let to = self.output.span(0..self.task.output.total());
+        self.reduce(to, self.contribution().span(0..self.task.bytes()), reduction)?;
+        self.convert_in_place(reduction.after, to)
+    }
+
+    fn convert_in_place(&self, conversion: Conversion, span: Span) -> Result<()> {
+        if conversion == Conversion::COPY {
+            return Ok(());
+        }
+        self.convert(conversion, [Move { to: span, from: span }])
+    }
+
+    /// Takes the same stretch of every share at a time.
+    fn reduce_in_scratch(&self, reduction: NodeReduction) -> Result<()> {
+        let Self { task, topology, scratch, .. } = self;
+        let NodeReduction { before, mut after, .. } = reduction;
+        let is_dealt = task.shape == Shape::ReduceScatter;
+        let shares = if is_dealt { topology.world_size() } else { 1 };
+        let own = if is_dealt { topology.local_rank().0 } else { 0 };
+        let each = task.bytes() / shares;
+        let stride = before.source_bytes(scratch.bytes / shares) / GRAIN * GRAIN;
+        let in_place = if self.output.is_plain() {
+            Conversion::COPY
+        } else {
+            std::mem::replace(&mut after, Conversion::COPY)
+        };
+        for start in (0..each).step_by(stride.max(1)) {
+            let end = each.min(start + stride);
+            let width = before.target_bytes(end - start);
+            let room = |place: usize| scratch.slice(place * width..(place + 1) * width);
+            let stretch = |place: usize| {
+                let share = if is_dealt { topology.ranks_here()[place].0 } else { 0 };
+                (share * each + start..share * each + end, room(place))
+            };
+            self.read(self.contribution(), before, (0..shares).map(stretch))?;
+            self.reduce(room(own), scratch.slice(0..shares * width), reduction)?;
+            if task.output.total() > 0 {
+                self.convert_in_place(in_place, room(own))?;
+                self.write(after, [(start..end, room(own))])?;
+            }
         }
         Ok(())
     }
-}
-
-pub(super) fn widens(reducer: Reducer) -> bool {
-    reducer.op == ReduceOp::Avg && reducer.dtype.is_half()
-}
-
-pub(super) fn math(reducer: Reducer) -> Math {
-    Math::of(reducer.dtype, reducer.op).expect("what NCCL lacks is staged")
 }

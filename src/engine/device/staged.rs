@@ -1,62 +1,94 @@
-//! Any task, through pinned memory a round at a time: to the algorithms, this rank is on the host.
+//! The route that any task can take: through pinned memory, a round at a time. To the algorithms,
+//! this rank is then on the host.
 
-use super::gpu::Gpu;
+use super::{
+    launch::{Launch, Stretch},
+    proxy::Proxy,
+};
 use crate::{
-    cuda::{Span, Stretch},
-    engine::call::Call,
+    cuda::{Conversion, Flight, Span},
+    engine::{call::Call, poll::retry},
+    error::Result,
     op::{Fault, Rounds, Shape, Task, View},
     topology::{ROUND_BYTES, Rank},
     transport::Votes,
 };
 
-fn stretches(view: View, ranks: impl Iterator<Item = Rank>) -> impl Iterator<Item = Stretch> {
-    ranks.map(move |rank| (view.range(rank), view.within(ROUND_BYTES).range(rank).start))
+#[derive(Clone, Copy)]
+pub(super) struct Staged {
+    /// For an exchange, whether the shares that stay in the node also stay on its devices.
+    pub skips_node: bool,
 }
 
-impl Gpu {
-    #[expect(clippy::await_holding_refcell_ref, reason = "a GPU has one call at a time")]
-    pub(super) async fn staged(
-        &self,
-        call: &mut Call<'_, impl Votes>,
-        task: &Task<'_>,
-        input: Span<'_>,
-        output: Span<'_>,
-    ) -> Result<(), Fault> {
-        let algorithm = call.agree(task).await?;
-        let mut host_input = self.host_input.borrow_mut();
-        let mut host_output = self.host_output.borrow_mut();
-        let input_end = task.input.total().min(ROUND_BYTES);
-        let output_end = task.output.total().min(ROUND_BYTES);
+/// Where the output starts in pinned memory, after the input.
+fn output_start(task: &Task) -> usize {
+    task.input.total().min(ROUND_BYTES).next_multiple_of(256)
+}
+
+fn stretches<'a>(
+    view: View,
+    room: Span<'a>,
+    ranks: impl Iterator<Item = Rank>,
+) -> impl Iterator<Item = Stretch<'a>> {
+    let ranks = ranks.filter(move |&rank| !view.range(rank).is_empty());
+    ranks.map(move |rank| (view.range(rank), room.slice(view.within(ROUND_BYTES).range(rank))))
+}
+
+impl Staged {
+    pub fn pinned_bytes(task: &Task) -> usize {
+        output_start(task) + task.output.total().min(ROUND_BYTES)
+    }
+
+    pub fn queue(self, launch: &Launch, flight: &Flight) -> Result<()> {
+        let Launch { task, topology, pinned, .. } = launch;
+        let target = pinned.slice(output_start(task)..Self::pinned_bytes(task));
+        let is_staged = |&rank: &Rank| !(self.skips_node && topology.is_near(rank));
         let is_in_place =
             !task.has_input() && !matches!(task.shape, Shape::Broadcast(_) | Shape::Exchange);
-        for round in task.each_round(call.topology) {
-            let mut source = host_input.begin();
-            let mut target = host_output.begin();
-            if task.has_input() {
-                let shares = stretches(round.input, task.input.holders());
-                source.download(&self.comm, input, shares, input_end)?;
-            }
+        for (number, round) in task.each_round(topology).enumerate() {
+            let sent = stretches(round.input, *pinned, task.input.holders().filter(is_staged));
+            launch.read(launch.input, Conversion::COPY, sent)?;
             if is_in_place {
-                let own = stretches(round.output, [call.topology.me].into_iter());
-                target.download(&self.comm, output, own, output_end)?;
-            } else {
-                target.claim(output_end);
+                let own = stretches(round.output, target, [topology.me].into_iter());
+                launch.read(launch.output, Conversion::COPY, own)?;
             }
-            let has_landed = || Ok(target.has_landed(output_end)? && source.has_landed(input_end)?);
-            self.wait_for(call.channel, has_landed).await?;
+            if self.skips_node && number == 0 {
+                flight.signal()?;
+                launch.keep_own_share()?;
+                launch.on_nccl(|group| launch.exchange_in_node(group))?;
+                flight.wait()?;
+            } else {
+                flight.signal_and_wait()?;
+            }
+            let received = stretches(round.output, target, task.output.holders().filter(is_staged));
+            launch.write(Conversion::COPY, received)?;
+        }
+        Ok(())
+    }
 
+    #[allow(unsafe_code)]
+    pub async fn serve<C: Votes>(
+        self,
+        call: &mut Call<'_, C>,
+        task: &Task<'_>,
+        proxy: &mut Proxy<'_, C>,
+    ) -> Result<(), Fault> {
+        let mut algorithm = call.agree(task).await?;
+        if self.skips_node {
+            algorithm = algorithm.exchange_between_nodes();
+        }
+        for round in task.each_round(call.topology) {
+            retry(|| proxy.poll_signal()).await?;
             let packed = Rounds {
                 input: round.input.within(ROUND_BYTES),
                 output: round.output.within(ROUND_BYTES),
                 ..round
             };
-            call.rounds(task, &algorithm, packed, source.lend().1, target.lend().1).await?;
-            target.upload(
-                &self.comm,
-                output,
-                stretches(round.output, task.output.holders()),
-                output_end,
-            )?;
+            // SAFETY: the device touches none of the memory between that signal and this release.
+            let pinned = unsafe { proxy.flight.pinned_bytes() };
+            let (input, output) = pinned.split_at_mut(output_start(task));
+            call.rounds(task, &algorithm, packed, input, output).await?;
+            proxy.release();
         }
         Ok(())
     }

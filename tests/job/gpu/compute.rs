@@ -5,6 +5,7 @@ use cudarc::driver::sys;
 use std::{
     ptr::null_mut,
     sync::atomic::{AtomicU32, Ordering::SeqCst},
+    time::Duration,
 };
 use tierce::{DeviceSlice, HeterParallelContext, Result, Stream};
 
@@ -51,15 +52,46 @@ impl Computed {
         || counter.store(1, SeqCst)
     }
 
+    /// The same for so long.
+    pub fn busy_for(&self, time: Duration) {
+        let release = self.stall();
+        std::thread::spawn(move || {
+            std::thread::sleep(time);
+            release();
+        });
+    }
+
+    /// The same memory on this stream, which is not made to wait for the slice's own.
+    pub fn alias<T: Sample>(&self, slice: &DeviceSlice<T>) -> DeviceSlice<T> {
+        // SAFETY: callers keep the slice for as long as the device uses the alias.
+        unsafe { DeviceSlice::from_raw_parts(&self.0, slice.address(), slice.len(), ()) }
+    }
+
+    /// Captures what `work` queues, and gives what replays it.
+    pub fn graph(&self, work: impl FnOnce() -> Result<()>) -> Result<Box<dyn Fn() + '_>> {
+        let (outcome, graph) = self.record(work);
+        let mut executable = null_mut();
+        // SAFETY: the graph is whole, and the call fills one handle.
+        self.call(|_| unsafe { sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0) });
+        // SAFETY: the graph is never destroyed, and callers keep its memory.
+        let replay = move || self.call(|stream| unsafe { sys::cuGraphLaunch(executable, stream) });
+        outcome.map(|()| Box::new(replay) as _)
+    }
+
     /// Runs `work` while the stream captures a graph, in the strictest mode. It must stay whole.
     pub fn capture<R>(&self, work: impl FnOnce() -> R) -> R {
+        self.record(work).0
+    }
+
+    fn record<R>(&self, work: impl FnOnce() -> R) -> (R, sys::CUgraph) {
+        let mut graph = null_mut();
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
         // SAFETY: the stream is alive.
         self.call(|stream| unsafe { sys::cuStreamBeginCapture_v2(stream, mode) });
         let result = work();
         // SAFETY: as above, and the call fills one handle.
-        self.call(|stream| unsafe { sys::cuStreamEndCapture(stream, &mut null_mut()) });
-        result
+        self.call(|stream| unsafe { sys::cuStreamEndCapture(stream, &mut graph) });
+        (result, graph)
     }
 }
 

@@ -50,8 +50,11 @@ fn a_failure_at_any_call_is_an_error_on_every_rank_and_leaks_nothing() {
                 "cuCtxPushCurrent_v2" | "ncclCommGetAsyncError" | "operation" => 3,
                 // Every second one only puts the caller's mode back.
                 "cuThreadExchangeStreamCaptureMode" => 1,
-                // These come only in a long wait, and only if the call has not ended yet.
-                "cuStreamQuery" | "cuStreamWaitValue32_v2" => 0,
+                // This comes only in a long wait.
+                "cuStreamQuery" => 0,
+                // Later ones belong to the same steps of other calls.
+                "cuModuleGetFunction" => 3,
+                "cuEventCreate" | "cuEventRecord" | "cuStreamWaitEvent" => 4,
                 // The others come while the context is dropped, when nobody could be told.
                 "cuStreamSynchronize" => 1,
                 _ if name.starts_with("cu") || name.starts_with("nccl") => count,
@@ -118,10 +121,22 @@ fn ranks_that_differ_are_told_before_nccl_launches() {
     let job = Job::of(|ctx| {
         let memory = Computed::on(&ctx)?;
         ctx.all_reduce(&mut memory.hold(vec![0f32; 100_000])?, Sum)?;
-        ctx.all_reduce(&mut memory.hold(vec![0f32; 100_000 + ctx.rank() / 3])?, Sum)
+        let pending = ctx.start_all_reduce(memory.hold(vec![0f32; 100_000 + ctx.rank() / 3])?, Sum);
+        // A stream that follows the call keeps NCCL from being aborted until the error is taken.
+        if !given("MOCK_GPU_IGNORE").is_empty() && ctx.wait_comm(&memory.0).is_ok() {
+            ctx.synchronize_compute(&memory.0)?;
+        }
+        Ok(pending.wait().map(drop)?)
     });
     for job in [job.on(&[4]), job.on(&[2, 2])] {
         Machine::new().runs(&job).fails_with(&["Mismatch", "100001 × f32", "100000 × f32"]);
+    }
+    if !needs_mock() {
+        // Without the gate before it, NCCL runs with the arguments that differ.
+        let machine = Machine::new();
+        let ranks = machine.runs(&job.on(&[4]).with("MOCK_GPU_IGNORE", "gate:3")).start();
+        let printed: String = ranks.into_iter().map(|rank| rank.end().1).collect();
+        assert!(printed.contains("every rank launches the same"), "{printed}");
     }
 }
 
@@ -158,6 +173,7 @@ fn a_failed_send_recv_leaves_no_event_on_its_buffers() {
 fn a_device_that_fails_under_a_kernel_of_nccls_is_reported() {
     let job = Job::of(|ctx| {
         let mut data = Computed::on(&ctx)?.hold(vec![0f32; 100_000])?;
+        ctx.all_reduce(&mut data, Sum)?;
         mock::<_, ()>("mock_hold", ctx.rank() == 0);
         ctx.all_reduce(&mut data, Sum)
     });

@@ -2,7 +2,7 @@
 
 use super::{Computed, Machine, each_way, mock, needs_mock, succeeds_each_way};
 use crate::{
-    harness::{Job, Process, all_fail_with, all_succeed, given},
+    harness::{Job, Process, all_fail_with, all_succeed, eventually, given},
     table::Memory,
 };
 use rustix::process::{Signal, getpid, kill_process};
@@ -27,9 +27,7 @@ impl StalledSum {
         ctx.all_reduce(&mut compute.hold(vec![1; LEN])?, Sum)?;
         let is_last = ctx.rank() + 1 == ctx.world_size();
         let release = is_last.then(|| Box::new(compute.stall()) as Box<dyn FnOnce()>);
-        // SAFETY: `data` outlives the call, and is read only through the stream that follows it.
-        let alias = unsafe { DeviceSlice::from_raw_parts(&compute.0, data.address(), LEN, ()) };
-        let pending = ctx.start_all_reduce(alias, Sum);
+        let pending = ctx.start_all_reduce(compute.alias(&data), Sum);
         ctx.wait_comm(&compute.0)?;
         Ok(Self { compute, data, pending, release })
     }
@@ -37,9 +35,19 @@ impl StalledSum {
 
 /// Kills the last of three ranks once all have launched, and checks the two others.
 fn lose_a_rank(job: &Job, check: impl Fn(Vec<Process>)) {
+    lose_the_last_rank(&job.on(&[3]), check);
+}
+
+fn assert_was_ended(rank: Process) {
+    let (status, text) = rank.end();
+    assert!(status.code() == Some(1) && !text.contains("the sum is"), "{status}: {text}");
+    assert!(text.contains("rank 2") && text.contains("ending this process"), "{text}");
+}
+
+fn lose_the_last_rank(job: &Job, check: impl Fn(Vec<Process>)) {
     for lazy in each_way() {
         let machine = Machine::new();
-        let mut ranks = machine.runs(&job.on(&[3])).with("MOCK_GPU_LAZY", lazy).start();
+        let mut ranks = machine.runs(&job.again()).with("MOCK_GPU_LAZY", lazy).start();
         ranks.iter().for_each(|rank| rank.await_text("launched"));
         ranks.remove(2).signal(Signal::KILL);
         check(ranks);
@@ -121,11 +129,98 @@ fn a_program_that_does_not_ask_is_ended_before_it_sees_a_wrong_sum() {
     for drops in [false, true] {
         lose_a_rank(&job.with("DROPS_THE_CONTEXT", drops), |mut ranks| {
             all_fail_with(ranks.pop(), &["RankLost [2]"]);
-            let (status, text) = ranks.remove(0).end();
-            assert!(status.code() == Some(1) && !text.contains("the sum is"), "{status}: {text}");
-            assert!(text.contains("rank 2") && text.contains("ending this process"), "{text}");
+            assert_was_ended(ranks.remove(0));
         });
     }
+}
+
+#[test]
+fn without_its_last_gate_a_call_would_show_a_wrong_sum() {
+    let job = Job::of(|ctx| {
+        let sum = StalledSum::start(&ctx)?;
+        println!("launched");
+        if ctx.rank() > 0 {
+            return Ok(sum.pending.wait().map(drop)?);
+        }
+        println!("the sum is {}", sum.data.to_vec()?[0]);
+        Ok(())
+    });
+    if !needs_mock() {
+        lose_a_rank(&job.with_on(0, "MOCK_GPU_IGNORE", "gate:4"), |ranks| {
+            ranks[0].await_text("the sum is 1")
+        });
+    }
+}
+
+#[test]
+fn with_the_drivers_lock_held_a_lost_rank_still_ends_the_call() {
+    let job = Job::of(|ctx| {
+        let compute = Computed::on(&ctx)?;
+        let mut data = compute.hold(vec![1; LEN])?;
+        let spare = compute.hold(vec![0u8; 1])?;
+        ctx.all_reduce(&mut data, Sum)?;
+        let _release = (ctx.rank() == 2).then(|| compute.stall());
+        let pending = ctx.start_all_reduce(data, Sum);
+        println!("launched");
+        // This waits for the call's kernels with the lock held, so only the abort can end it.
+        drop(spare);
+        assert_eq!(pending.wait().unwrap_err().error.ranks(), [2]);
+        ctx.shrink()?.all_reduce(&mut compute.hold(vec![1; LEN])?, Sum)
+    });
+    for nodes in [&[3][..], &[2, 1], &[1, 1, 1]] {
+        lose_the_last_rank(&job.on(nodes), |ranks| drop(all_succeed(ranks)));
+    }
+}
+
+#[test]
+fn between_nodes_and_in_a_message_no_stream_goes_past_a_failure() {
+    let job = Job::of(|ctx| {
+        let compute = Computed::on(&ctx)?;
+        let mut data = compute.hold(vec![1; LEN])?;
+        ctx.all_reduce(&mut data, Sum)?;
+        let _release = (ctx.rank() == 2).then(|| compute.stall());
+        let queued = match (&*given("CALL"), ctx.rank()) {
+            ("message", 2) => ctx.on_stream().send(&data, 0)?,
+            ("message", _) => ctx.on_stream().recv(&mut data, 2)?,
+            _ => ctx.on_stream().all_reduce(&mut data, Sum)?,
+        };
+        println!("launched");
+        if ctx.rank() == 0 {
+            println!("the sum is {}", data.to_vec()?[0]);
+        }
+        queued.wait()
+    });
+    for call in ["collective", "message"] {
+        let machine = Machine::new();
+        let mut ranks = machine.runs(&job.on(&[2, 1]).with("CALL", call)).start();
+        ranks.iter().for_each(|rank| rank.await_text("launched"));
+        ranks.remove(2).signal(Signal::KILL);
+        all_fail_with(ranks.pop(), &["RankLost [2]"]);
+        assert_was_ended(ranks.remove(0));
+    }
+}
+
+#[test]
+fn a_rank_that_is_lost_during_a_replay_is_an_error_or_ends_the_process() {
+    let job = Job::of(|ctx| {
+        let compute = Computed::on(&ctx)?;
+        let mut data = compute.hold(vec![1; LEN])?;
+        ctx.all_reduce(&mut data, Sum)?;
+        let replay = compute.graph(|| ctx.on_stream().all_reduce(&mut data, Sum).map(drop))?;
+        let _release = (ctx.rank() == 2).then(|| compute.stall());
+        replay();
+        println!("launched");
+        if ctx.rank() == 0 {
+            println!("the sum is {}", data.to_vec()?[0]);
+        }
+        let error = eventually("the loss", || ctx.check("the test").err());
+        ctx.synchronize_compute(&compute.0)?;
+        Err(error)
+    });
+    lose_a_rank(&job, |mut ranks| {
+        all_fail_with(ranks.pop(), &["RankLost [2]"]);
+        assert_was_ended(ranks.remove(0));
+    });
 }
 
 #[test]

@@ -6,14 +6,16 @@ mod captures;
 mod compute;
 mod failures;
 mod lost_ranks;
+mod queueing;
 mod results;
 mod streams;
+mod traffic;
 
 pub use compute::Computed;
 
 use crate::harness::{Job, given, skip};
 use cudarc::driver::sys;
-use std::{process::Command, sync::LazyLock};
+use std::{ffi::CStr, process::Command, sync::LazyLock};
 use tempfile::TempDir;
 
 /// No test puts more ranks on a node, or in a job.
@@ -63,7 +65,7 @@ impl Machine {
         Self { folder, is_complete: missing.is_empty() }
     }
 
-    pub fn variables(&self) -> [(&str, String); 4] {
+    pub fn variables(&self) -> [(&str, String); 5] {
         let folder = self.folder.path().display().to_string();
         let path = [folder.clone(), given("LD_LIBRARY_PATH")].join(":");
         [
@@ -72,6 +74,7 @@ impl Machine {
             ("LD_PRELOAD", if self.is_complete { given("LD_PRELOAD") } else { String::new() }),
             ("MOCK_GPU_FOLDER", folder),
             ("MOCK_GPU_LAZY", "1".into()),
+            ("MOCK_GPU_STRICT", "1".into()),
         ]
     }
 
@@ -106,9 +109,14 @@ pub fn succeeds_each_way(job: &Job) {
     }
 }
 
+/// How often the mock has seen a call, or one of its sums.
+fn mock_count(what: &CStr) -> i64 {
+    mock("mock_count", what.as_ptr()).unwrap()
+}
+
 /// Calls one of the mock's own functions. On a real GPU there are none.
 fn mock<A, R>(name: &str, argument: A) -> Option<R> {
-    // SAFETY: both of them take at most one integer, and callers name their result's type.
+    // SAFETY: all of them take at most one word, and callers name their result's type.
     unsafe {
         sys::culib().get::<extern "C" fn(A) -> R>(name).ok().map(|function| function(argument))
     }

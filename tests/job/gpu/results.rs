@@ -6,7 +6,7 @@ use crate::{
     reference::Sample,
     table::{self, Host, Memory},
 };
-use tierce::{DeviceSlice, HeterParallelContext, ReduceOp::*, Result, bf16, f16};
+use tierce::{DeviceSlice, HeterParallelContext, ReduceOp::*, Result, Wire, bf16, f16};
 
 /// Ranks that `ON_HOST` lists bring host buffers.
 fn table_job(sizes: &'static [usize]) -> Job {
@@ -78,6 +78,68 @@ fn a_node_that_cannot_use_nccl_is_staged_and_says_so_once() {
         let without = Machine::lacking(&["libnccl"]).runs(&job).succeeds();
         assert_eq!(warnings(&without, "NCCL is missing"), 1);
     }
+}
+
+#[test]
+fn a_rank_may_bring_host_buffers_after_its_node_has_begun_to_use_nccl() {
+    let job = Job::of(|ctx| {
+        let memory = Computed::on(&ctx)?;
+        table::check::<i32>(&ctx, &memory, 40_008, &[Sum])?;
+        table::check::<i32>(&ctx, &Host, 40_008, &[Sum])?;
+        if ctx.rank() == 1 {
+            table::check::<f16>(&ctx, &Host, 40_008, &[Avg, Max])?;
+        } else {
+            table::check::<f16>(&ctx, &memory, 40_008, &[Avg, Max])?;
+        }
+        // The second call must not be launched before the first, though it could be at once.
+        let later = memory.hold(vec![2; 100_001])?;
+        let (first, second) = if ctx.rank() == 1 {
+            let first = ctx.start_all_reduce(vec![1; 100_000], Sum);
+            let second = ctx.start_all_reduce(later, Sum);
+            (first.wait()?, second.wait()?)
+        } else {
+            let first = ctx.start_all_reduce(memory.hold(vec![1; 100_000])?, Sum);
+            let second = ctx.start_all_reduce(later, Sum);
+            (first.wait()?.to_vec()?, second.wait()?)
+        };
+        let ranks = ctx.world_size() as i32;
+        assert!(first == [ranks; 100_000] && second.to_vec()? == [2 * ranks; 100_001]);
+        Ok(())
+    });
+    for ranks in [&[3][..], &[2, 1]] {
+        succeeds_each_way(&job.on(ranks));
+    }
+}
+
+#[test]
+fn where_no_kernel_can_wait_the_host_does_and_says_so() {
+    let job = Job::of(|ctx| {
+        let memory = Computed::on(&ctx)?;
+        table::check::<f32>(&ctx, &memory, 40_008, &[Sum])?;
+        let [to, from] = [1, 2].map(|distance| (ctx.rank() + distance) % 3);
+        let mut received = memory.hold(vec![0])?;
+        ctx.on_stream().send_recv(
+            &memory.hold(vec![ctx.rank() as u32])?,
+            to,
+            &mut received,
+            from,
+        )?;
+        assert_eq!(received.to_vec()?, [from as u32]);
+        Ok(())
+    });
+    let job = job.with("MOCK_GPU_BLOCKING", 1).with("CUDA_LAUNCH_BLOCKING", 1);
+    for ranks in [&[3][..], &[2, 1]] {
+        let printed = Machine::new().runs(&job.on(ranks)).succeeds();
+        assert!(printed[0].contains("every call will hold the host"), "{printed:?}");
+    }
+}
+
+#[test]
+fn ranks_that_are_dealt_in_turn_to_nodes_and_sites_get_the_right_shares() {
+    let job = Job::of(|ctx| table::check::<i32>(&ctx, &Computed::on(&ctx)?, 150_001, &[Sum]));
+    succeeds_each_way(&job.dealt(&[0, 1, 0, 1]));
+    let sites = job.on(&[2, 1, 2]).with("TIERCE_SITE", "here");
+    succeeds_each_way(&sites.with_on(3, "TIERCE_SITE", "there").with_on(4, "TIERCE_SITE", "there"));
 }
 
 #[test]
@@ -174,13 +236,73 @@ fn compare_twins<T: Sample + bytemuck::Pod + Into<f64>>(ctx: &HeterParallelConte
     Ok(())
 }
 
+/// Any bits, and every triple of zeros, infinities and NaN, must give the host's very bits.
+fn compare_extremes<T: Sample + bytemuck::Pod>(ctx: &HeterParallelContext) -> Result<()> {
+    let size = size_of::<T>();
+    let mut values = vec![T::default(); 70_000];
+    let bytes = bytemuck::cast_slice_mut::<_, u8>(&mut values);
+    let mut rng = fastrand::Rng::with_seed(ctx.rank() as u64);
+    rng.fill(bytes);
+    for value in bytes.chunks_mut(size).take(5000) {
+        let [high, low] = [[0, 0x80, 0x7c, 0xfc, 0x7f, 0xff], [0, 0, 0, 0x80, 0xf0, 0xff]];
+        value.fill(0);
+        value[size - 1] = high[rng.usize(..6)];
+        value[size - 2] = low[rng.usize(..6)];
+    }
+    for op in [Min, Max] {
+        let mut on_host = values.clone();
+        let mut on_device = Computed::on(ctx)?.hold(values.clone())?;
+        ctx.all_reduce(&mut on_device, op)?;
+        ctx.all_reduce(&mut on_host, op)?;
+        assert!(
+            bytemuck::cast_slice::<_, u8>(&on_device.to_vec()?)
+                == bytemuck::cast_slice::<_, u8>(&on_host),
+            "{op:?}"
+        );
+    }
+    Ok(())
+}
+
 #[test]
 fn the_kernels_match_their_twins_on_the_host_bit_for_bit() {
     let job = Job::of(|ctx| {
         crate::for_each_type!(compare_twins(&ctx) f16, bf16, f32, f64);
+        crate::for_each_type!(compare_extremes(&ctx) f16, bf16, f32, f64);
         Ok(())
     });
     succeeds_each_way(&job.on(&[3]));
+}
+
+/// Rank 0 brings any bits, and the others zeros. A value survives a second trip through a wire format,
+/// so the rounding on the way over PCIe must not show.
+#[test]
+fn the_wire_formats_on_a_device_give_the_hosts_bits() {
+    let job = Job::of(|ctx| {
+        for (wire, len) in [(Wire::Bf16, 70_001), (Wire::Int8, 70_001), (Wire::Int8, 600_018)] {
+            let mut rng = fastrand::Rng::with_seed(len as u64);
+            let mut value = |i: usize| match ctx.rank() {
+                0 if i / 1000 % 2 == 0 => f32::from_bits(rng.u32(..)),
+                0 => [f32::INFINITY, f32::NEG_INFINITY, 1e-42]
+                    .get(i % 500)
+                    .map_or(rng.f32() - 0.5, |&x| x),
+                _ => 0.0,
+            };
+            let mut on_host: Vec<_> = (0..len).map(&mut value).collect();
+            let mut on_device = Computed::on(&ctx)?.hold(on_host.clone())?;
+            ctx.all_reduce(&mut on_device, Sum.over(wire))?;
+            ctx.all_reduce(&mut on_host, Sum.over(wire))?;
+            for (x, y) in on_device.to_vec()?.into_iter().zip(on_host) {
+                assert!(
+                    x.to_bits() == y.to_bits() || x.is_nan() && y.is_nan(),
+                    "{wire}: {x} and {y}"
+                );
+            }
+        }
+        Ok(())
+    });
+    for ranks in [&[1, 1][..], &[2, 1]] {
+        succeeds_each_way(&job.on(ranks));
+    }
 }
 
 /// This is the one for `compute-sanitizer`, which would also judge NCCL's calls.
@@ -202,7 +324,7 @@ fn a_job_of_one_node_is_one_nccl_call_and_never_touches_the_host() {
     }
     for record in Machine::new().runs(&job.on(&[2]).with("MOCK_GPU_RECORD", 1)).succeeds() {
         assert!(record.contains("ncclAllReduce:1") && !record.contains("ncclAllReduce:2"));
-        assert!(!record.contains("to_host"));
+        assert!(!record.contains("to_host") && !record.contains("moving kernel"));
     }
 }
 

@@ -2,33 +2,41 @@
 
 use super::{Computed, Machine, mock, needs_mock, on_real_gpu, succeeds_each_way};
 use crate::{
-    harness::{Job, Process, given},
+    harness::{Job, Process, eventually, given},
     reference::{input, reduced},
     table::Memory,
 };
+use std::time::Duration;
 use tierce::{DeviceSlice, HeterParallelContext, ReduceOp::Sum, Result};
+
+const LATE: Duration = Duration::from_millis(1500);
 
 /// How many of `what` the mock recorded.
 fn count(record: &str, what: &str) -> usize {
     record.matches(&format!("record {what}:")).count()
 }
 
-/// The job must pass, and must get a wrong result without any one of its waits of these kinds.
-fn assert_every_wait_is_needed(job: &Job, waits: &[(&str, usize)]) {
+/// The job must pass, and must get a wrong result without any one of these waits. It has no others,
+/// except that it has so many `gates` in all.
+fn assert_every_wait_is_needed(job: &Job, waits: &[&str], gates: usize) {
     succeeds_each_way(job);
     if needs_mock() {
         return;
     }
     let record = Machine::new().runs(&job.with("MOCK_GPU_RECORD", 1)).succeeds().remove(0);
-    for &(kind, expected) in waits {
-        assert_eq!(count(&record, kind), expected, "waits of a {kind}");
-        for wait in (1..=expected).map(|number| format!("{kind}:{number}")) {
-            let machine = Machine::new();
-            let ranks = machine.runs(&job.with("MOCK_GPU_IGNORE", &wait)).start();
-            let printed: String = ranks.into_iter().map(Process::end).map(|end| end.1).collect();
-            assert!(printed.contains("wrong sums"), "nothing missed {wait}: {printed}");
-        }
+    for kind in ["stream", "host", "signal"] {
+        let listed = waits.iter().filter(|wait| wait.starts_with(kind)).count();
+        assert_eq!(count(&record, kind), listed, "waits for a {kind}");
     }
+    assert_eq!(count(&record, "gate"), gates);
+    waits.iter().for_each(|wait| assert_is_missed(job, wait));
+}
+
+fn assert_is_missed(job: &Job, wait: &str) {
+    let machine = Machine::new();
+    let ranks = machine.runs(&job.again().with("MOCK_GPU_IGNORE", wait)).start();
+    let printed: String = ranks.into_iter().map(Process::end).map(|end| end.1).collect();
+    assert!(printed.contains("wrong sums"), "nothing missed {wait}: {printed}");
 }
 
 fn check(ctx: &HeterParallelContext, sums: &DeviceSlice<i32>) -> Result<()> {
@@ -38,10 +46,17 @@ fn check(ctx: &HeterParallelContext, sums: &DeviceSlice<i32>) -> Result<()> {
 
 fn sum_job() -> Job {
     Job::of(|ctx| {
-        let mut data =
-            Computed::on(&ctx)?.hold(input(ctx.rank(), given("LEN").parse().unwrap()))?;
+        let compute = Computed::on(&ctx)?;
+        let mut data = compute.hold(input(ctx.rank(), given("LEN").parse().unwrap()))?;
+        // A wait that is missing shows only if the other side is late.
+        let ignored = given("MOCK_GPU_IGNORE");
+        if ignored.starts_with("signal") {
+            compute.busy_for(LATE);
+        } else if ignored.starts_with("gate") && ctx.rank() >= 2 {
+            std::thread::sleep(LATE);
+        }
         ctx.all_reduce(&mut data, Sum)?;
-        check(&ctx, &data)
+        check(&ctx, &Computed::on(&ctx)?.alias(&data))
     })
 }
 
@@ -50,32 +65,35 @@ fn a_blocking_call_needs_each_of_its_waits() {
     let job = sum_job();
     let large = job.with("LEN", 100_000);
     let small = job.with("LEN", 10);
-    assert_every_wait_is_needed(&large.on(&[2, 2]), &[("stream", 3), ("host", 2)]);
-    assert_every_wait_is_needed(&small.on(&[2, 2]), &[("stream", 1), ("host", 2)]);
-    assert_every_wait_is_needed(&large.on(&[2]), &[("stream", 1), ("host", 1)]);
+    // The gates before NCCL and after the call matter only in a failure, and have tests of their own.
+    assert_every_wait_is_needed(
+        &large.on(&[2, 2]),
+        &["stream:1", "signal:1", "gate:2", "signal:2"],
+        3,
+    );
+    assert_every_wait_is_needed(
+        &small.on(&[2, 2]),
+        &["stream:1", "signal:1", "gate:1", "signal:2"],
+        2,
+    );
+    assert_every_wait_is_needed(&large.on(&[2]), &["stream:1", "signal:1"], 2);
 }
 
 #[test]
-#[allow(unsafe_code)]
 fn a_started_call_is_ordered_by_set_stream_wait_compute_and_wait_comm() {
     let job = Job::of(|ctx| {
         let [first, second, third] = [(); 3].map(|()| Computed::on(&ctx).unwrap());
         let len = 100_000;
-        let hold = |hold: bool| mock::<_, ()>("mock_hold", hold);
         let result = DeviceSlice::<i32>::zeros(&third.0, len)?;
         let mut computed = first.hold(input::<i32>(ctx.rank(), len))?;
         computed.set_stream(&second.0)?;
+        second.busy_for(LATE / 3);
         ctx.wait_compute(&second.0)?;
-        // SAFETY: `computed` outlives the call, and is left alone. Its stream is waited for above.
-        let data =
-            unsafe { DeviceSlice::<i32>::from_raw_parts(&third.0, computed.address(), len, ()) };
 
-        hold(true);
-        let pending = ctx.start_all_reduce(data, Sum);
+        let pending = ctx.start_all_reduce(third.alias(&computed), Sum);
         ctx.wait_comm(&third.0)?;
         third.copy::<i32>(result.address(), computed.address(), len);
         ctx.synchronize_compute(&third.0)?;
-        hold(false);
         check(&ctx, &result)?;
         check(&ctx, &pending.wait()?)
     });
@@ -83,23 +101,60 @@ fn a_started_call_is_ordered_by_set_stream_wait_compute_and_wait_comm() {
     succeeds_each_way(&job);
     // The third is the call's own wait for its buffer's stream, which has nothing queued for it.
     for wait in ["stream:1", "stream:2", "stream:4"].into_iter().filter(|_| !on_real_gpu()) {
-        let machine = Machine::new();
-        let ranks = machine.runs(&job.with("MOCK_GPU_IGNORE", wait)).start();
-        ranks[0].await_text("wrong sums");
+        assert_is_missed(&job, wait);
     }
 }
 
 #[test]
-fn a_chunk_goes_round_the_ring_and_back_while_later_ones_are_still_on_the_device() {
-    let job = sum_job().with("LEN", 4 << 20).with("MOCK_GPU_RECORD", 1);
-    if needs_mock() {
-        return;
+fn chunks_cross_the_network_while_later_ones_are_still_on_the_device() {
+    let job = Job::of(|ctx| {
+        let data = Computed::on(&ctx)?.hold(input(ctx.rank(), 4 << 20))?;
+        let pending = ctx.start_all_reduce(data, Sum);
+        let far = (ctx.rank() + 2) % 4;
+        // Without overlap, nothing would come until the last copy has been let go.
+        eventually("the first chunks", || (ctx.counters()[far].received > 1 << 20).then_some(()));
+        mock::<u8, ()>("mock_let_late_copy", 0);
+        check(&ctx, &pending.wait()?)
+    });
+    if !needs_mock() {
+        Machine::new().runs(&job.with("MOCK_GPU_LATE", "to_host:8")).succeeds();
     }
-    let copies = count(&Machine::new().runs(&job).succeeds()[0], "to_host");
-    // That copy, the call's last, does not end until a chunk has come back. Without overlap, this hangs.
-    let late = Machine::new().runs(&job.with("MOCK_GPU_LATE_COPY", copies - 1)).succeeds();
-    let at = |line: String| late[0].find(&format!("record {line}\n")).unwrap();
-    assert!(at("ncclAllGather:1".into()) < at(format!("to_host:{}", copies - 1)));
+}
+
+#[test]
+fn a_queued_message_needs_each_of_its_waits() {
+    let job = Job::of(|ctx| {
+        let sums = reduced::<i32>(Sum, 2, 600_000).unwrap();
+        let ignored = given("MOCK_GPU_IGNORE");
+        let mut values = vec![0; sums.len()];
+        if ctx.rank() == 1 {
+            std::thread::sleep(if ignored.starts_with("gate") { LATE } else { Duration::ZERO });
+            return match &*given("CALL") {
+                "send" => ctx.recv(&mut values, 0).map(|()| assert!(values == sums, "wrong sums")),
+                _ => ctx.send(&sums, 0),
+            };
+        }
+        let compute = Computed::on(&ctx)?;
+        compute.busy_for(if ignored.starts_with("signal") { LATE } else { Duration::ZERO });
+        if given("CALL") == "send" {
+            return ctx.on_stream().send(&compute.hold(sums)?, 1)?.wait();
+        }
+        let mut data = compute.hold(values)?;
+        ctx.on_stream().recv(&mut data, 1)?;
+        check(&ctx, &data)
+    });
+    let job = job.on(&[2]);
+    let waits = [
+        ("send", &["stream:1", "signal:1", "gate:1"][..]),
+        ("recv", &["stream:2", "gate:1", "gate:2", "gate:3"]),
+    ];
+    for (call, waits) in waits {
+        let job = job.with("CALL", call);
+        succeeds_each_way(&job);
+        for wait in waits.iter().filter(|_| !on_real_gpu()) {
+            assert_is_missed(&job, wait);
+        }
+    }
 }
 
 #[test]
@@ -120,6 +175,6 @@ fn a_message_needs_each_of_its_waits() {
         }
     });
     for call in ["send", "recv"] {
-        assert_every_wait_is_needed(&job.on(&[2]).with("CALL", call), &[("host", 2)]);
+        assert_every_wait_is_needed(&job.on(&[2]).with("CALL", call), &["host:1", "host:2"], 0);
     }
 }

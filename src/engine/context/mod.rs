@@ -1,28 +1,15 @@
-//! The engine as a front end sees it: it runs an [`Op`], or starts one.
-#![allow(unsafe_code)]
+//! The engine as a front end sees it: it runs an [`Op`], starts one, or queues one on a stream.
 
 use super::{
-    collective::Turn,
-    communicator::Communicator,
-    completion::{Completion, Outcome},
-    device::DeviceBinding,
-    direct::Reached,
-    messages::Label,
-    poll::poll,
-    request::{Place, Request},
-    resources::Resources,
-    schedule::Submission,
-    started::{Ending, IS_IN_CALLBACK, Started, release},
-    started_messages::StartedMessages,
-    worker::Worker,
+    collective::Turn, communicator::Communicator, completion::Outcome, device::DeviceBinding,
+    direct::Reached, messages::Label, poll::poll, resources::Resources, started::IS_IN_CALLBACK,
+    started_messages::StartedMessages, worker::Worker,
 };
 use crate::{
     algorithms::select,
     control::{Job, Membership, Settlement, spawn_background},
-    cuda::{Gate, Region},
     element::Wires,
     error::{Error, Result},
-    net::Origin,
     op::{Buffers, Class, Kind, Op, Shape, Shares, Task},
     topology::{ContextId, ProcessId, Rank},
     transport::{Pace, Waiter},
@@ -34,13 +21,14 @@ use std::{
     time::Duration,
 };
 
-/// From this size on, a started message is worth waking the progress thread for.
-const URGENT_BYTES: usize = 1 << 20;
+mod starting;
+mod streams;
 
 /// A process has one for each job. It ends with the job's last context.
 pub(crate) struct Engine {
     progress: Arc<Worker>,
-    /// A call to the driver can block, so none is made on the progress thread.
+    /// For messages that go through bounce buffers. A call to the driver can block, so none is made on
+    /// the progress thread.
     device_messages: OnceLock<Option<Worker>>,
     messages: Arc<StartedMessages>,
 }
@@ -58,9 +46,10 @@ impl Engine {
     }
 
     /// With no thread to be had, the progress thread does the work.
-    fn lazy_worker<'a>(&'a self, slot: &'a OnceLock<Option<Worker>>, name: &str) -> &'a Worker {
+    fn bounce_worker(&self) -> &Worker {
         let job = &self.messages.resources.job;
-        slot.get_or_init(|| Worker::spawn(name, job.clone(), None).ok())
+        self.device_messages
+            .get_or_init(|| Worker::spawn("tierce-bounce", job.clone(), None).ok())
             .as_ref()
             .unwrap_or(&self.progress)
     }
@@ -69,9 +58,6 @@ impl Engine {
 #[derive(Clone)]
 pub(crate) struct Context {
     communicator: Arc<Communicator>,
-    /// For started collectives on a device. One context's must not block in the driver while
-    /// another's confirms its result, or a `cudaFree` would deadlock the two.
-    device_worker: Arc<OnceLock<Option<Worker>>>,
     engine: Arc<Engine>,
 }
 
@@ -98,7 +84,7 @@ impl Context {
         let resources = engine.messages.resources.clone();
         let membership = Membership::open(resources.job.clone(), id, members, timeout)?;
         let communicator = Arc::new(Communicator::new(resources, membership, binding, wires));
-        let context = Self { communicator, device_worker: Arc::default(), engine };
+        let context = Self { communicator, engine };
         context.membership().job.log(|| {
             let topology = &context.communicator.topology;
             let sizes = &topology.sizes;
@@ -162,10 +148,6 @@ impl Context {
         &self.communicator.binding
     }
 
-    pub(crate) fn gate(&self) -> &Gate {
-        &self.communicator.gate
-    }
-
     /// Makes a call on this thread. A collective first waits for those that were issued before it.
     #[inline]
     pub(crate) fn run(&self, op: Op) -> Outcome {
@@ -177,7 +159,9 @@ impl Context {
         })
     }
 
-    fn run_collective(&self, mut op: Op) -> Outcome {
+    /// Numbers a collective, and waits until those before it have ended.
+    #[inline(always)]
+    fn take_turn(&self) -> TurnGuard<'_> {
         let communicator = &*self.communicator;
         let number = communicator.turns.issue();
         if !communicator.turns.has_come(number) {
@@ -185,7 +169,18 @@ impl Context {
                 .turns
                 .wait(|| communicator.turns.has_come(number), || communicator.consult_hook());
         }
-        let _guard = TurnGuard(communicator, number);
+        TurnGuard(communicator, number)
+    }
+
+    fn run_collective(&self, mut op: Op) -> Outcome {
+        let communicator = &*self.communicator;
+        if op.buffers.is_on_device()
+            && let Some(outcome) = self.run_on_device(&mut op)
+        {
+            return outcome;
+        }
+        let guard = self.take_turn();
+        let number = guard.1;
         let outcome = match communicator.run_directly(&mut op, number) {
             Reached::End => Ok(()),
             Reached::Sends(sends_done) => self.run_in_full(op, number, sends_done),
@@ -196,79 +191,13 @@ impl Context {
     #[inline(never)]
     fn run_in_full(&self, op: Op, number: u64, sends_done: usize) -> Result<()> {
         let pace = Pace::default();
-        let turn = Turn { number, is_started: false, sends_done, pace: &pace };
+        let turn = Turn { number, sends_done, pace: &pace };
         self.block_on(&pace, self.communicator.collective(op, turn))
     }
 
     fn block_on<T>(&self, pace: &Pace, future: impl Future<Output = T>) -> T {
         let mut future = pin!(future);
         Waiter::new(self.membership().job.links(), pace).block_on(|| poll(future.as_mut()))
-    }
-
-    /// Gives a call its place in the order, and returns at once.
-    pub(crate) fn start(&self, Started { mut op, guard }: Started) -> Request {
-        let completion = Arc::new(Completion::default());
-        let mut request = Request {
-            completion: completion.clone(),
-            communicator: Arc::downgrade(&self.communicator),
-            origin: Origin::here(),
-            place: Place::Other,
-        };
-        let Op { kind, buffers, .. } = op.op();
-        let class = kind.class();
-        let is_on_device = buffers.is_on_device();
-        let is_large = buffers.each().any(|buffer| buffer.bytes >= URGENT_BYTES);
-        let summary = self.membership().job.check_origin().and_then(|()| {
-            kind.is_message().then(|| self.communicator.check_message(kind, &buffers)).transpose()
-        });
-        if summary.is_ok() && is_on_device {
-            buffers.regions().for_each(Region::mark);
-        }
-        drop(buffers);
-        let summary = match summary {
-            Ok(summary) => summary,
-            Err(error) => {
-                release(op);
-                completion.complete(Err(error));
-                return request;
-            }
-        };
-
-        let Self { communicator, engine, .. } = self;
-        communicator.turns.open(class);
-        let mut ending =
-            Ending { communicator: communicator.clone(), completion, guard, class, number: None };
-        let pace = Pace::default();
-        match summary {
-            None => {
-                let worker = if is_on_device {
-                    engine.lazy_worker(&self.device_worker, "tierce-device")
-                } else {
-                    &engine.progress
-                };
-                worker.submit(|| {
-                    let number = communicator.turns.issue_started();
-                    ending.number = Some(number);
-                    request.place = Place::Collective(number);
-                    Submission { op, ending, message: None }
-                });
-            }
-            Some(summary) if is_on_device => {
-                // SAFETY: the worker keeps the op until it has removed the transfer.
-                let id =
-                    unsafe { communicator.post_started(&summary, &mut op.op().buffers, &pace) };
-                let worker = engine.lazy_worker(&engine.device_messages, "tierce-bounce");
-                worker.submit(|| Submission { op, ending, message: Some((id, summary)) });
-            }
-            Some(summary) => {
-                let messages = Arc::downgrade(&engine.messages);
-                request.place = Place::HostMessage(messages, Arc::downgrade(&engine.progress));
-                engine.messages.start(op, summary, ending, &pace);
-                if is_large { engine.progress.hurry() } else { engine.progress.note_message() }
-            }
-        }
-        Waiter::new(self.membership().job.links(), &pace).publish();
-        request
     }
 
     /// Waits up to `limit` for a message that no receive has taken.
@@ -289,7 +218,7 @@ impl Context {
         if let Err(error) = &outcome
             && self.membership().job.check_origin().is_ok()
         {
-            self.gate().acknowledge(error);
+            self.communicator.acknowledge(error);
         }
         outcome
     }
@@ -303,14 +232,6 @@ impl Context {
         if let Some(settlement) = Settlement::of_shrink(self.membership()) {
             settlement.wait(self.membership());
         }
-    }
-
-    /// Waits until every started collective has queued its last stage. Fails if one has failed.
-    pub(crate) fn wait_until_launched(&self) -> Result<()> {
-        let communicator = &self.communicator;
-        self.membership().job.check_origin()?;
-        communicator.turns.wait_until_launched(|| communicator.consult_hook());
-        communicator.failure.get().cloned().map_or(Ok(()), Err)
     }
 
     /// Waits for something that comes about when started calls of this context end. In a panic, it
@@ -350,8 +271,10 @@ impl Context {
         }
         self.wait_for_started(|| !self.has_open(&Class::ALL));
         if self.membership().job.check_origin().is_ok() {
-            // An old NCCL must be aborted while the thread that launched on it is alive.
-            self.gate().shut_down();
+            self.communicator.gate.shut_down();
+            if let Some(device) = self.communicator.opened_device() {
+                device.close();
+            }
         }
     }
 }

@@ -1,0 +1,103 @@
+//! Calls that a program's streams follow, or capture.
+
+use super::Context;
+use crate::{
+    cuda::Region,
+    element::{Bytes, DType},
+    engine::{
+        collective::Turn,
+        request::Request,
+        started::{OwnedOp, Started},
+    },
+    error::Result,
+    op::{Buffers, Kind, Op, Operand},
+    sync::lock,
+    transport::Pace,
+};
+
+/// A send or a receive that keeps its buffer on the device alive.
+struct DeviceMessage {
+    kind: Kind<'static>,
+    dtype: DType,
+    region: Region,
+}
+
+impl OwnedOp for DeviceMessage {
+    fn op(&mut self) -> Op<'_, '_> {
+        let Self { kind, dtype, region } = self;
+        let dtype = *dtype;
+        let bytes = region.bytes;
+        let device = Some(&*region);
+        let buffers = match kind {
+            Kind::Send { .. } => Buffers::input(Operand { dtype, bytes, host: &[], device }),
+            _ => Buffers::output(Operand { dtype, bytes, host: Bytes::of(dtype, &mut []), device }),
+        };
+        Op { kind, buffers, timeout: None }
+    }
+}
+
+impl Context {
+    /// Starts a collective on a device without owning its buffers, or captures it if their stream is
+    /// capturing. Returns `None` if there is nothing left to wait for.
+    pub(crate) fn queue_collective(&self, mut op: Op) -> Result<Option<Request>> {
+        self.membership().job.check_origin()?;
+        // The call meets any failure of the driver again.
+        if op.buffers.is_capturing().unwrap_or(false) {
+            return self.capture(op).map(|()| None);
+        }
+        match self.communicator.prepare_on_device(&mut op) {
+            Some(work) => Ok(Some(self.start_on_device(work, None))),
+            None => self.run(op).map(|_| None),
+        }
+    }
+
+    pub(crate) fn check_message(&self, kind: &Kind, buffers: &Buffers) -> Result<()> {
+        self.report(self.communicator.check_message(kind, buffers).map(drop))
+    }
+
+    /// Starts a send or a receive on a device, without owning its buffer.
+    pub(crate) fn queue_message(
+        &self,
+        kind: Kind<'static>,
+        dtype: DType,
+        region: &Region,
+    ) -> Request {
+        let op = Box::new(DeviceMessage { kind, dtype, region: region.share() });
+        self.start(Started { op, guard: None, is_queued: true })
+    }
+
+    /// Puts a collective into the graph that its buffers' stream is capturing, once all ranks agree.
+    pub(crate) fn capture(&self, op: Op) -> Result<()> {
+        self.membership().job.check_origin()?;
+        let guard = self.take_turn();
+        let pace = Pace::default();
+        let turn = Turn { number: guard.1, sends_done: 0, pace: &pace };
+        let outcome = self.block_on(&pace, self.communicator.capture(op, turn));
+        let outcome = self.communicator.conclude(guard.1, outcome);
+        drop(guard);
+        self.report(outcome)
+    }
+
+    /// Comes before a stream is made to wait for the context's. It waits until every collective started
+    /// so far is on that stream, or has ended, and fails if one has failed.
+    pub(crate) fn await_queueing(&self) -> Result<()> {
+        let communicator = &self.communicator;
+        self.membership().job.check_origin()?;
+        communicator.turns.wait_for_unfollowable(|| communicator.consult_hook());
+        let latest = lock(&communicator.latest_flight).upgrade();
+        if let Some(flight) = latest
+            && !communicator.prepare_to_follow(&flight)
+        {
+            communicator.turns.wait_for_all(|| communicator.consult_hook());
+        }
+        self.report(communicator.failure.get().cloned().map_or(Ok(()), Err))
+    }
+
+    /// For a program that is about to end, or to leave the context to a thread.
+    pub(crate) fn leave_device(&self) {
+        if let Some(device) = self.communicator.opened_device() {
+            device.withdraw_messages();
+        }
+        self.communicator.gate.shut_down();
+    }
+}
