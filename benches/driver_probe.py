@@ -11,7 +11,7 @@ from ctypes import byref, c_int, c_size_t, c_uint32, c_void_p
 
 PATIENCE = 0.3
 NON_BLOCKING, RELAXED = 1, 2
-# As NCCL's kernels do, this one spins on a word in the host's memory.
+# As ours and NCCL's do, this one spins on a word in the host's memory.
 PTX = b"""
 .version 8.0
 .target sm_70
@@ -87,6 +87,31 @@ class Probe:
         call("cuStreamSynchronize", self.busy)
         return waits
 
+    def beside_waiting_streams(self, streams: int, operations: int) -> bool:
+        """Whether another stream runs while so many wait, each with so many operations behind it."""
+        waiting = [make("cuStreamCreateWithPriority", NON_BLOCKING, -1) for _ in range(streams)]
+        other = make("cuStreamCreateWithPriority", NON_BLOCKING, -1)
+        memory = make("cuMemAlloc_v2", c_size_t(4))
+        word = c_uint32.from_address(self.word.value or 0)
+        word.value = 0
+        arguments = (c_void_p * 1)(ctypes.addressof(self.word))
+
+        def work() -> None:
+            for stream in waiting:
+                for _ in range(1 + operations):
+                    call("cuLaunchKernel", self.kernel, 1, 1, 1, 1, 1, 1, 0, stream, arguments, None)
+            call("cuMemsetD8Async", memory, 0, c_size_t(4), other)
+            call("cuStreamSynchronize", other)
+
+        thread = self.start(work, turn := threading.Event())
+        turn.set()
+        thread.join(10 * PATIENCE)
+        has_run = not thread.is_alive()
+        word.value = 1
+        thread.join()
+        call("cuCtxSynchronize")
+        return has_run
+
 
 def freeing(allocate: str, free: str, *flags: int) -> Callable[[], None]:
     memory = make(allocate, c_size_t(32 << 20), *flags)
@@ -120,7 +145,6 @@ def main() -> None:
     held = report("beside a waiting kernel", allocations, probe.last_waits)
     problems = [] if "cuMemFree" in held else ["cuMemFree does not wait for the device"]
 
-    # tierce makes these on its way to aborting NCCL.
     local: Calls = {
         "cuCtxPushCurrent": lambda: call("cuCtxPushCurrent_v2", probe.context),
         "cuThreadExchangeStreamCaptureMode": lambda: call(
@@ -134,17 +158,21 @@ def main() -> None:
         "cuEventRecord": lambda: call("cuEventRecord", event, idle),
         "cuMemsetD8Async": lambda: call("cuMemsetD8Async", memory, 0, c_size_t(4), idle),
     }
-    held = report(
+    report(
         "behind a waiting cuMemFree",
         local | others,
         lambda work: probe.last_waits(freeing("cuMemAlloc_v2", "cuMemFree_v2"), work),
     )
-    problems += [f"{name} waits for the driver's lock" for name in held if name in local]
     report(
         "behind a waiting cuModuleLoadData",
         local | others,
         lambda work: probe.last_waits(allocations["cuModuleLoadData"], work),
     )
+    for streams, operations in (6, 1), (1, 512):
+        situation = f"beside {streams} streams that wait with {operations} operations behind"
+        has_run = probe.beside_waiting_streams(streams, operations)
+        print(f"probe: {situation}, another {'runs' if has_run else 'is held up'}")
+        problems += [] if has_run else [f"{situation}, another is held up"]
     if problems:
         sys.exit("; ".join(problems))
 

@@ -159,17 +159,25 @@ impl Context {
     }
 
     /// Waits for the open collectives, and for a while for the open sends. Collectives that are still
-    /// open after `grace` are aborted.
-    fn drain(&self, py: Python, grace: Option<Duration>) -> PyResult<()> {
+    /// open after `grace` are aborted. Unless the program is failing, a call that a stream follows has
+    /// all the time that it would have had on the host.
+    fn drain(&self, py: Python, grace: Option<Duration>, is_failing: bool) -> PyResult<()> {
         let Some(context) = self.0.slot().clone() else { return Ok(()) };
+        let pause = |since: Instant| {
+            py.detach(|| std::thread::sleep(TICK.min(since.elapsed() / 8)));
+            self.0.check_signals(py)
+        };
+        let start = Instant::now();
+        while !is_failing && binding::has_followed_calls(&context) {
+            pause(start)?;
+        }
         let start = Instant::now();
         let grace = grace.unwrap_or(Duration::MAX);
         let has_open = |class| binding::has_open_calls(&context, &[class]);
         while has_open(Class::Collective)
             || has_open(Class::Send) && start.elapsed() < SEND_GRACE.min(grace)
         {
-            py.detach(|| std::thread::sleep(TICK.min(start.elapsed() / 8)));
-            self.0.check_signals(py)?;
+            pause(start)?;
             if start.elapsed() > grace && has_open(Class::Collective) {
                 self.abort(py, "it left without waiting for the call");
             }

@@ -201,9 +201,22 @@ def test_a_receive_that_is_never_matched_does_not_hold_the_exit(job, gpu):
         tensor, group = data(rank).to(gpu(rank)), dist.new_group()
         dist.all_reduce(tensor, group=group)
         dist.all_reduce(tensor)
-        dist.irecv(tensor, 1 - rank, group)
+        exchange = [dist.irecv(torch.empty_like(tensor), 1 - rank, group)]
+        for work in *exchange, dist.isend(tensor, 1 - rank, group):
+            work.wait()
+        torch.cuda.synchronize()
+        for tag in 0, 1:
+            dist.irecv(torch.empty_like(tensor), 1 - rank, group, tag)
+        dist.irecv(torch.empty_like(tensor), 1 - rank, tag=1)
+        # This one is followed, so it must still arrive.
+        if rank == 0:
+            torch.cuda._sleep(BRIEFLY)
+            dist.send(tensor.fill_(5), 1, tag=2)
+        else:
+            dist.recv(tensor, 0, tag=2)
         dist.destroy_process_group()
         torch.cuda.synchronize()
+        assert (tensor == 5).all()
 
     job(body, nodes=(0, 0))
 

@@ -124,6 +124,11 @@ pub fn has_open_calls(context: &HeterParallelContext, classes: &[Class]) -> bool
     context.inner.has_open(classes)
 }
 
+/// Whether a stream waits for a call that has yet to end.
+pub fn has_followed_calls(context: &HeterParallelContext) -> bool {
+    context.inner.is_followed()
+}
+
 /// For a program that is about to end without dropping its context. As a drop would, it ends the
 /// process if a stream waits behind a failure that the program has not been given. Messages that are
 /// still waiting on a device give it up.

@@ -94,7 +94,7 @@ impl HeterParallelContext {
         limit: Duration,
     ) -> Result<Option<Envelope>> {
         let found = self.inner.probe(from.into(), tag.into(), limit)?;
-        Ok(found.map(|(from, Label { tag, dtype, bytes })| Envelope {
+        Ok(found.map(|(from, Label { tag, dtype, bytes, .. })| Envelope {
             from: from.0,
             tag,
             len: bytes / dtype.size(),

@@ -7,6 +7,7 @@ use super::{
     Disposable, Event, Region, SharedGpu, Span, Stream,
     arena::Arena,
     counters::{Counters, RANGE},
+    driver::failure,
 };
 use crate::{
     error::{Error, Result},
@@ -38,6 +39,7 @@ pub(crate) struct Flight {
     readiness: Mutex<Vec<Disposable<Event>>>,
     pinned: OnceLock<Range<usize>>,
     is_claimed: AtomicBool,
+    spoiled: OnceLock<&'static str>,
     /// The event after its last work, once all of that is queued.
     end: OnceLock<Result<Disposable<Event>>>,
     end_lock: Mutex<()>,
@@ -58,6 +60,7 @@ impl Flight {
             readiness: Mutex::default(),
             pinned: OnceLock::new(),
             is_claimed: AtomicBool::new(false),
+            spoiled: OnceLock::new(),
             end: OnceLock::new(),
             end_lock: Mutex::new(()),
             has_end: Condvar::new(),
@@ -76,7 +79,11 @@ impl Flight {
 
     /// Takes the call's buffers, as they will be after what their streams have queued so far.
     pub fn borrow(&self, buffers: Vec<Region>) -> Result<()> {
-        let marks = distinct_streams(&buffers).map(|stream| stream.mark().map(Disposable::new));
+        let mut distinct: Vec<_> = buffers.iter().collect();
+        distinct.dedup_by_key(|buffer| buffer.stream.as_raw());
+        let marks = distinct.into_iter().map(|buffer| {
+            buffer.take_mark().unwrap_or_else(|| buffer.stream.mark()).map(Disposable::new)
+        });
         *lock(&self.readiness) = marks.collect::<Result<_>>()?;
         *lock(&self.buffers) = buffers;
         Ok(())
@@ -199,8 +206,11 @@ impl Flight {
 
 /// For the network's thread.
 impl Flight {
-    /// Fails if the call could not be queued.
+    /// Fails if the call could not be queued, or has been spoiled.
     pub fn check(&self) -> Result<()> {
+        if let Some(&reason) = self.spoiled.get() {
+            return Err(failure(reason.into()));
+        }
         self.end.get().map_or(Ok(()), |end| end.as_ref().map(drop).map_err(Error::clone))
     }
 
@@ -220,8 +230,13 @@ impl Flight {
     }
 
     /// Ends every wait that the call has, or will have.
-    pub(super) fn let_go(&self) {
+    pub fn let_go(&self) {
         self.release(RANGE - 1);
+    }
+
+    /// Says that the device will go on with the wrong bytes, so that its signals mean nothing.
+    pub fn spoil(&self, reason: &'static str) {
+        self.spoiled.get_or_init(|| reason);
     }
 
     /// The call's pinned memory.

@@ -32,14 +32,17 @@ struct Process {
     acknowledged: u64,
     /// How many calls hold a stream of the program's.
     followed: usize,
+    /// How many calls have been issued.
+    issued: u64,
 }
 
 /// Its lock comes before a gate's.
-static PROCESS: Mutex<Process> = Mutex::new(Process { acknowledged: 0, followed: 0 });
+static PROCESS: Mutex<Process> = Mutex::new(Process { acknowledged: 0, followed: 0, issued: 0 });
 static CHANGED: Condvar = Condvar::new();
 
-/// What stops a context's kernels after a failure. It calls its argument once they have been told.
-type Stop = Box<dyn FnOnce(&dyn Fn()) + Send>;
+/// What stops a context's kernels after a failure. It is told from which of the process's calls on
+/// their buffers may hold the failed ones' output, and calls the function once the kernels are told.
+type Stop = Box<dyn FnOnce(Option<u64>, &dyn Fn()) + Send>;
 
 /// A context has one, which knows all its calls on the device that have not been confirmed.
 #[derive(Default)]
@@ -47,8 +50,17 @@ pub(crate) struct Gate(Mutex<State>);
 
 struct Entry {
     flight: Arc<Flight>,
-    is_followed: bool,
+    /// Among the calls of the process.
+    number: u64,
+    /// If a stream of the program's follows it, the number of the first call that was issued after that.
+    followed_from: Option<u64>,
     has_failed: bool,
+}
+
+impl Entry {
+    fn is_followed(&self) -> bool {
+        self.followed_from.is_some()
+    }
 }
 
 #[derive(Default)]
@@ -74,7 +86,7 @@ impl State {
     }
 
     fn is_followed(&self) -> bool {
-        self.entries.iter().any(|entry| entry.is_followed)
+        self.entries.iter().any(|entry| entry.is_followed())
     }
 
     fn find(&self, flight: &Arc<Flight>) -> Option<usize> {
@@ -85,14 +97,20 @@ impl State {
 impl Gate {
     /// A call is issued. It must be confirmed or failed, unless this gives the context's failure.
     pub(crate) fn admit(&self, flight: &Arc<Flight>) -> Result<()> {
-        let process = lock(&PROCESS);
+        let mut process = lock(&PROCESS);
         let mut state = lock(&self.0);
         if let Some(failure) = &state.failure {
             return Err(failure.clone());
         }
         state.acknowledged_before = process.acknowledged;
         let flight = flight.clone();
-        state.entries.push_back(Entry { flight, is_followed: false, has_failed: false });
+        state.entries.push_back(Entry {
+            flight,
+            number: process.issued,
+            followed_from: None,
+            has_failed: false,
+        });
+        process.issued += 1;
         Ok(())
     }
 
@@ -105,19 +123,31 @@ impl Gate {
             return false;
         }
         if let Some(place) = state.find(flight) {
-            let was_followed = std::mem::replace(&mut state.entries[place].is_followed, true);
-            process.followed += usize::from(!was_followed);
+            let entry = &mut state.entries[place];
+            process.followed += usize::from(!entry.is_followed());
+            entry.followed_from.get_or_insert(process.issued);
         }
         true
     }
 
-    /// Has the device run through the calls that pass `is_withdrawn`, unless a stream follows them.
-    pub(crate) fn let_go_unfollowed(&self, is_withdrawn: impl Fn(&Flight) -> bool) {
+    /// The calls that no stream of the program's waits for.
+    pub(crate) fn unfollowed(&self) -> Vec<Arc<Flight>> {
         let state = lock(&self.0);
-        let unfollowed = state.entries.iter().filter(|entry| !entry.is_followed);
-        unfollowed
-            .filter(|entry| is_withdrawn(&entry.flight))
-            .for_each(|entry| entry.flight.let_go());
+        let unfollowed = state.entries.iter().filter(|entry| !entry.is_followed());
+        unfollowed.map(|entry| entry.flight.clone()).collect()
+    }
+
+    /// The calls from the one with this number on.
+    pub(crate) fn issued_from(&self, number: u64) -> Vec<Arc<Flight>> {
+        let state = lock(&self.0);
+        let later = state.entries.iter().filter(|entry| entry.number >= number);
+        later.map(|entry| entry.flight.clone()).collect()
+    }
+
+    /// Whether a stream waits for a call that is in progress.
+    pub(crate) fn is_followed(&self) -> bool {
+        let state = lock(&self.0);
+        state.entries.iter().any(|entry| entry.is_followed() && !entry.has_failed)
     }
 
     /// The call has succeeded, so its stream goes on.
@@ -127,7 +157,7 @@ impl Gate {
         let mut process = lock(&PROCESS);
         let mut state = lock(&self.0);
         let entry = state.find(flight).and_then(|place| state.entries.remove(place));
-        process.followed -= usize::from(entry.is_some_and(|entry| entry.is_followed));
+        process.followed -= usize::from(entry.is_some_and(|entry| entry.is_followed()));
         if state.failure.is_some() || process.followed == 0 {
             CHANGED.notify_all();
         }
@@ -143,7 +173,12 @@ impl Gate {
             state.entries[place].has_failed = true;
         } else {
             let flight = flight.clone();
-            state.entries.push_back(Entry { flight, is_followed: true, has_failed: true });
+            state.entries.push_back(Entry {
+                flight,
+                number: 0,
+                followed_from: Some(0),
+                has_failed: true,
+            });
             process.followed += 1;
         }
         state.failure.get_or_insert_with(|| error.clone());
@@ -161,18 +196,19 @@ impl Gate {
 
     fn watch(&self, stop: Stop) {
         self.await_program();
-        let flights = self.take_failed();
+        let entries = self.take_failed();
+        let doubtful_from = entries.iter().filter_map(|entry| entry.followed_from).min();
         // Kernels whose ranks disagreed must know of the abort before they start. And the abort waits
         // for the device, so only another thread can open the gate.
         thread::scope(|scope| {
             let (told, is_told) = std::sync::mpsc::channel();
-            let abort = move || stop(&|| _ = told.send(()));
+            let abort = move || stop(doubtful_from, &|| _ = told.send(()));
             let builder = thread::Builder::new().name("tierce-abort".into());
             if builder.spawn_scoped(scope, abort).is_ok() && is_told.recv().is_ok() {
                 thread::sleep(ABORT_LEAD);
             }
-            flights.iter().for_each(|flight| flight.let_go());
-            flights.iter().for_each(|flight| flight.abandon_buffers());
+            entries.iter().for_each(|entry| entry.flight.let_go());
+            entries.iter().for_each(|entry| entry.flight.abandon_buffers());
         });
     }
 
@@ -192,18 +228,17 @@ impl Gate {
     }
 
     /// Waits until the network is done with every call, since their memory may then be reused.
-    fn take_failed(&self) -> Vec<Arc<Flight>> {
+    fn take_failed(&self) -> VecDeque<Entry> {
         let have_ended =
             |_: &mut Process| lock(&self.0).entries.iter().all(|entry| entry.has_failed);
         let mut process = wait_until(&CHANGED, lock(&PROCESS), Duration::MAX, have_ended);
         let mut state = lock(&self.0);
         let entries = std::mem::take(&mut state.entries);
-        process.followed -= entries.iter().filter(|entry| entry.is_followed).count();
+        process.followed -= entries.iter().filter(|entry| entry.is_followed()).count();
         CHANGED.notify_all();
-        let flights: Vec<_> = entries.into_iter().map(|entry| entry.flight).collect();
-        state.abandoned.extend(flights.iter().cloned());
+        state.abandoned.extend(entries.iter().map(|entry| entry.flight.clone()));
         state.is_watched = false;
-        flights
+        entries
     }
 
     /// The program is being given `error`.
@@ -237,9 +272,9 @@ impl Gate {
         }
     }
 
-    /// The calls that may have left work on the device.
-    pub(crate) fn take_abandoned(&self) -> Vec<Arc<Flight>> {
-        std::mem::take(&mut lock(&self.0).abandoned)
+    /// The device must be done with the calls that have failed.
+    pub(crate) fn forget_abandoned(&self) {
+        lock(&self.0).abandoned.clear();
     }
 }
 

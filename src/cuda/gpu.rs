@@ -60,9 +60,9 @@ impl Gpu {
             counters: CounterTable::new(device)?,
             pinned: Pinned::new(device, messages_end)?,
             scratch: Allocation::new(device, scratch_end)?,
-            for_collectives: Arena::new(0..collectives_end).into(),
-            for_messages: Arena::new(collectives_end..messages_end).into(),
-            for_scratch: Arena::new(0..scratch_end).into(),
+            for_collectives: Arena::new(0..collectives_end, INDEPENDENT_CALLS).into(),
+            for_messages: Arena::new(collectives_end..messages_end, 1).into(),
+            for_scratch: Arena::new(0..scratch_end, INDEPENDENT_CALLS).into(),
             can_wait: false,
         };
         gpu.can_wait = gpu.probe(device)?;

@@ -44,10 +44,10 @@ impl Region {
         unsafe { Span::new(self.address, self.bytes) }
     }
 
-    /// The same memory, which this keeps alive too.
+    /// The same memory, which this keeps alive too. It takes any mark.
     pub(crate) fn share(&self) -> Self {
         let stream = self.stream.clone();
-        Self { stream, mark: Mutex::new(None), owner: self.owner.clone(), ..*self }
+        Self { stream, mark: Mutex::new(self.take_mark()), owner: self.owner.clone(), ..*self }
     }
 
     /// Spares a message that runs later from waiting for compute that is queued meanwhile.

@@ -1,6 +1,6 @@
 //! What a peer's bytes can reach on the data path.
 
-use super::messages::{Label, Receive, Send, Table, Transfer};
+use super::messages::{Label, NcclUse, Receive, Send, Table, Transfer};
 use crate::{
     element::{Bytes, DType, Encoding, Wire},
     net::{DataStream, Descriptor, LinkError},
@@ -75,7 +75,8 @@ pub fn messages(bytes: &[u8]) {
         table.open(ContextId::WORLD);
         let mut ids = Vec::new();
         for (tag, from) in [(0, Some(PEER)), (1, None), (1, Some(PEER))] {
-            let label = Label { tag, dtype: DType::ALL[0], bytes: tag as usize };
+            let label =
+                Label { tag, dtype: DType::ALL[0], bytes: tag as usize, nccl: NcclUse::None };
             let send = Send::new(PEER, label, Some(&[0][..label.bytes]));
             let room = (tag == 0).then(|| Bytes::of(DType::U8, &mut []));
             let receive = Receive::new(from, label, room);

@@ -4,7 +4,7 @@
 use super::{
     communicator::Communicator,
     completion::Outcome,
-    device::{InFlight, carry, carry_queued},
+    device::Carrier,
     messages::{
         Exchange, Failure, Label, Posted, Reached, Receive, Send, Table, Transfer, TransferId,
     },
@@ -23,18 +23,19 @@ use smallvec::SmallVec;
 use std::{
     future::poll_fn,
     pin::pin,
+    sync::Arc,
     task::Poll,
     time::{Duration, Instant},
 };
 
 /// What the counters and the timeline hear of a message once it has ended.
 #[derive(Clone, Copy)]
-pub(super) struct Summary {
+pub(crate) struct Summary {
     pub title: &'static str,
     is_started: bool,
-    sent: Option<(Rank, Label)>,
+    pub sent: Option<(Rank, Label)>,
     /// The rank is missing for a receive from any.
-    received: Option<(Option<Rank>, Label)>,
+    pub received: Option<(Option<Rank>, Label)>,
     start: Option<Instant>,
 }
 
@@ -79,8 +80,8 @@ impl Communicator {
     }
 
     /// Gives a message its place in the order, after whatever the direct path has `reached`, and moves
-    /// what can be moved at once. It takes the buffers that lie on the host. Those on a device stay,
-    /// for `Posted` to be lent their bytes.
+    /// what can be moved at once. Without a carrier it takes the buffers. With one they stay, for
+    /// `Posted` to be lent their bytes.
     ///
     /// # Safety
     /// The buffers must stay borrowed until the transfer has been removed from the table.
@@ -89,13 +90,14 @@ impl Communicator {
         table: &mut Table,
         summary: &Summary,
         buffers: &mut Buffers,
+        carrier: Option<&Carrier>,
         reached: Reached,
         pace: &Pace,
     ) -> TransferId {
         let members = self.membership.members();
-        let is_reported = summary.is_started && !buffers.is_on_device();
-        let input = buffers.input.take_if(|input| input.device.is_none());
-        let output = buffers.output.take_if(|output| output.device.is_none());
+        let is_reported = summary.is_started && carrier.is_none();
+        let input = buffers.input.take_if(|_| carrier.is_none());
+        let output = buffers.output.take_if(|_| carrier.is_none());
         // SAFETY: the caller's promise.
         let (input, output): (Option<Input<'static>>, Option<Output<'static>>) =
             unsafe { std::mem::transmute((input, output)) };
@@ -120,25 +122,36 @@ impl Communicator {
         &self,
         summary: &Summary,
         buffers: &mut Buffers,
+        carrier: Option<&Carrier>,
         pace: &Pace,
     ) -> TransferId {
         let summary = Summary { is_started: true, ..*summary };
         // SAFETY: the caller's promise.
         unsafe {
-            self.post(&mut self.resources.messages(), &summary, buffers, Reached::default(), pace)
+            self.post(
+                &mut self.resources.messages(),
+                &summary,
+                buffers,
+                carrier,
+                Reached::default(),
+                pace,
+            )
         }
     }
 
     /// Runs a message on this thread.
     #[inline]
-    pub fn run_message(&self, op: Op) -> Outcome {
+    pub fn run_message(self: &Arc<Self>, op: Op) -> Outcome {
         let Op { kind, mut buffers, timeout } = op;
         let summary = self.check_message(kind, &buffers)?;
         let pace = Pace::default();
         let mut waiter = Waiter::new(self.membership.job.links(), &pace);
+        let carrier = self.carrier(&summary, &buffers);
         let mut table = self.resources.messages();
         let mut reached = Reached::default();
-        if let Some(mut exchange) = self.as_exchange(&summary, &mut buffers) {
+        if carrier.is_none()
+            && let Some(mut exchange) = self.as_exchange(&summary, &mut buffers)
+        {
             if table.exchange_directly(&mut exchange, &pace) {
                 drop(table);
                 waiter.publish();
@@ -147,20 +160,20 @@ impl Communicator {
             reached = exchange.reached;
         }
         // SAFETY: `Posted` removes the transfer when it is dropped, which is before the op's borrow ends.
-        let id = unsafe { self.post(&mut table, &summary, &mut buffers, reached, &pace) };
+        let id = unsafe {
+            self.post(&mut table, &summary, &mut buffers, carrier.as_ref(), reached, &pace)
+        };
         drop(table);
         let posted = Posted::new(self.resources.table(), id);
         let limit = || Limit { timeout, since: None };
-        let mut message = pin!(self.finish_message(posted, &summary, &buffers, None, limit, &pace));
+        let mut message =
+            pin!(self.finish_message(posted, &summary, buffers, carrier, limit, &pace));
         waiter.block_on(|| poll(message.as_mut()))
     }
 
-    /// Returns `None` for a message on a device, or a receive from any rank.
+    /// Returns `None` for a receive from any rank.
     #[inline(always)]
     fn as_exchange<'a>(&self, summary: &Summary, buffers: &'a mut Buffers) -> Option<Exchange<'a>> {
-        if buffers.is_on_device() {
-            return None;
-        }
         let members = self.membership.members();
         let (input, output) = buffers.on_host();
         let receive = match summary.received {
@@ -171,24 +184,18 @@ impl Communicator {
         Some(Exchange { context: self.membership.id(), send, receive, reached: Reached::default() })
     }
 
-    /// Polls a message that has been posted, and carries the bytes of the `buffers` on a device.
+    /// Polls a message that has been posted, and has any carrier lend it the bytes of `buffers`.
     pub async fn finish_message(
-        &self,
+        self: &Arc<Self>,
         posted: Posted<'_>,
         summary: &Summary,
-        buffers: &Buffers<'_>,
-        queued: Option<&InFlight>,
+        buffers: Buffers<'_>,
+        carrier: Option<Carrier>,
         limit: impl Fn() -> Limit,
         pace: &Pace,
     ) -> Outcome {
-        let mut carrier = buffers.is_on_device().then(|| {
-            Box::pin(async {
-                match queued {
-                    Some(in_flight) => carry_queued(&posted, buffers, in_flight, pace).await,
-                    None => carry(&posted, buffers, &self.resources.bounce_buffers, pace).await,
-                }
-            })
-        });
+        let mut carrier =
+            carrier.map(|how| Box::pin(self.carry(how, &posted, summary, buffers, pace)));
         let mut supervisor = Supervisor::default();
         let supervised = retry(|| {
             if let Some(future) = &mut carrier

@@ -6,7 +6,7 @@
 use super::{
     collective::Turn,
     completion::Outcome,
-    device::DeviceWork,
+    device::{Carrier, DeviceWork},
     message::Summary,
     messages::{Posted, TransferId},
     poll::poll,
@@ -43,8 +43,8 @@ pub(super) struct Submission {
 pub(super) enum Work {
     OnHost(Box<dyn OwnedOp>),
     OnDevice(DeviceWork),
-    /// A message on a device, which has been posted already.
-    Message(Box<dyn OwnedOp>, TransferId, Summary),
+    /// A message that has been posted already.
+    Message(Box<dyn OwnedOp>, TransferId, Summary, Carrier),
 }
 
 /// What decides whether a collective may be in progress beside others.
@@ -212,7 +212,6 @@ impl<'a> Task<'a> {
     fn new(Submission { work, ending }: Submission, company: Company, pace: &'a Pace) -> Self {
         let communicator = ending.communicator.clone();
         let completion = ending.completion.clone();
-        let in_flight = ending.in_flight.clone();
         let turn = Turn { number: ending.number.unwrap_or_default(), sends_done: 0, pace };
         let future = async move {
             match work {
@@ -224,16 +223,13 @@ impl<'a> Task<'a> {
                 Work::OnDevice(work) => {
                     Box::pin(communicator.device_collective(work, turn)).await.map(|()| None)
                 }
-                Work::Message(mut op, id, summary) => {
+                Work::Message(mut op, id, summary, carrier) => {
                     let posted = Posted::new(communicator.resources.table(), id);
                     let Op { buffers, timeout, .. } = op.op();
                     let limit = || completion.limit(timeout);
-                    let buffers = buffers.only_on_device();
-                    let queued = in_flight.as_ref();
                     let outcome = communicator
-                        .finish_message(posted, &summary, &buffers, queued, limit, pace)
+                        .finish_message(posted, &summary, buffers, Some(carrier), limit, pace)
                         .await;
-                    drop(buffers);
                     release(op);
                     outcome
                 }

@@ -58,7 +58,8 @@ impl StartedMessages {
         let mut lent = op.op();
         let timeout = lent.timeout;
         // SAFETY: the op is kept, and is not touched until `end` has removed the transfer.
-        let id = unsafe { ending.communicator.post_started(&summary, &mut lent.buffers, pace) };
+        let id =
+            unsafe { ending.communicator.post_started(&summary, &mut lent.buffers, None, pace) };
         drop(lent);
         let supervisor = Supervisor::default();
         messages.insert(id, Message { op, ending, summary, timeout, supervisor, settlement: None });

@@ -168,12 +168,6 @@ impl<'a> Buffers<'a> {
         streams.into_iter().try_fold(false, |found, stream| Ok(found || stream.is_capturing()?))
     }
 
-    pub(crate) fn only_on_device(self) -> Self {
-        let input = self.input.filter(|input| input.device.is_some());
-        let output = self.output.filter(|output| output.device.is_some());
-        Self { input, output, list: None }
-    }
-
     /// The input and the output in host memory. One that is missing or on a device is empty.
     #[inline]
     pub(crate) fn on_host(&mut self) -> (&[u8], &mut [u8]) {

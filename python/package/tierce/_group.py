@@ -164,8 +164,8 @@ class Group(CallSite):
 
     def drain(self, grace: timedelta | None) -> None:
         """Lets the calls that were started end. Blocking calls still work afterwards."""
-        is_failing = sys.exc_info()[1] or getattr(sys, "last_value", None)
-        self.context.drain(_GRACE_IN_FAILURE if is_failing else grace)
+        is_failing = bool(sys.exc_info()[1] or getattr(sys, "last_value", None))
+        self.context.drain(_GRACE_IN_FAILURE if is_failing else grace, is_failing)
         self.completer.catch_up()
 
     def check_exit(self) -> None:

@@ -121,7 +121,7 @@ impl Context {
     fn start_message(
         &self,
         mut op: Box<dyn OwnedOp>,
-        summary: Summary,
+        mut summary: Summary,
         guard: Guard,
         is_queued: bool,
     ) -> Request {
@@ -129,21 +129,24 @@ impl Context {
         let Op { kind, mut buffers, .. } = op.op();
         let (mut request, mut ending) = self.open(kind.class(), guard);
         let pace = Pace::default();
-        if buffers.is_on_device() {
-            let pipe = is_queued.then(|| communicator.reserve_pipe(kind, &buffers)).flatten();
-            let worker = if let Some(pipe) = &pipe {
-                request.flight = Arc::downgrade(&ending.in_flight.insert(pipe.in_flight()).flight);
+        let reservation = is_queued.then(|| communicator.reserve(&mut summary, &buffers)).flatten();
+        let queued = reservation.as_ref().map(|reservation| reservation.carrier());
+        if let Some(carrier) = queued.or_else(|| communicator.carrier(&summary, &buffers)) {
+            let worker = if let Some(reservation) = &reservation {
+                request.flight = Arc::downgrade(&reservation.in_flight.flight);
+                ending.in_flight = Some(reservation.in_flight.clone());
                 &engine.progress
             } else {
                 buffers.regions().for_each(Region::mark);
                 engine.bounce_worker()
             };
             // SAFETY: the worker keeps the op until it has removed the transfer.
-            let id = unsafe { communicator.post_started(&summary, &mut buffers, &pace) };
+            let id =
+                unsafe { communicator.post_started(&summary, &mut buffers, Some(&carrier), &pace) };
             drop(buffers);
-            worker.submit(|| Submission { work: Work::Message(op, id, summary), ending });
-            if let Some(pipe) = pipe {
-                pipe.queue();
+            worker.submit(|| Submission { work: Work::Message(op, id, summary, carrier), ending });
+            if let Some(reservation) = reservation {
+                reservation.queue();
             }
         } else {
             let is_large = buffers.each().any(|buffer| buffer.bytes >= URGENT_BYTES);

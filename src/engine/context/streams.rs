@@ -93,10 +93,15 @@ impl Context {
         self.report(communicator.failure.get().cloned().map_or(Ok(()), Err))
     }
 
+    /// Whether a stream of the program's waits for a call that is in progress.
+    pub(crate) fn is_followed(&self) -> bool {
+        self.communicator.gate.is_followed()
+    }
+
     /// For a program that is about to end, or to leave the context to a thread.
     pub(crate) fn leave_device(&self) {
         if let Some(device) = self.communicator.opened_device() {
-            device.withdraw_messages();
+            device.withdraw_messages("it left without waiting for a message");
         }
         self.communicator.gate.shut_down();
     }

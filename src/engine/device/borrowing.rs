@@ -5,29 +5,17 @@
 use super::{
     collective::{DeviceCall, Workload, wants_nccl},
     context::DeviceContext,
+    issue::{InFlight, Unfinished},
     node::{Arrival, agree_on_launch},
 };
 use crate::{
     cuda::{DeviceSlice, Stream},
     engine::{call::Call, communicator::Communicator, poll::until},
-    error::{Error, ErrorKind, Result},
+    error::Result,
     op::{Buffers, Fault, Task},
-    transport::JobChannel,
+    transport::{JobChannel, Votes},
 };
 use std::sync::Arc;
-
-/// Fails a call that is dropped before its end, as when another rank is lost.
-struct Unfinished(Option<Arc<DeviceCall>>);
-
-impl Drop for Unfinished {
-    fn drop(&mut self) {
-        if let Some(call) = &self.0 {
-            let text = "a call of this context has failed";
-            call.context
-                .conclude(&call.flight, Some(&Error::new(ErrorKind::System, Vec::new(), text)));
-        }
-    }
-}
 
 impl Communicator {
     /// The context's side on the GPU, if the node's other ranks may have given this task to NCCL.
@@ -62,19 +50,21 @@ impl Communicator {
             let copies = contents.iter().map(|bytes| DeviceSlice::from_host(&stream, bytes));
             let copies = copies.collect::<Result<Vec<_>>>()?;
             let regions = copies.iter().map(|copy| copy.region.share()).collect();
-            Ok((Unfinished(Some(DeviceCall::admit(&own, workload, regions)?)), copies))
+            let device = DeviceCall::admit(&own, workload, regions)?;
+            let unfinished =
+                Unfinished::new(InFlight { context: own, flight: device.flight.clone() });
+            Ok((device, unfinished, copies))
         };
-        let (mut unfinished, mut copies) = context.offload(channel, false, upload).await??;
-        let device = unfinished.0.clone().expect("it has just been made");
+        let idle = || _ = channel.await_device::<()>(false);
+        let (device, unfinished, mut copies) = context.offload(idle, upload).await??;
         let queued = device.clone();
         context.spawn(move || queued.queue())?;
         self.logged(self.serve_when_queued(call, &device)).await?;
-        unfinished.0 = None;
-        context.conclude(&device.flight, None);
+        unfinished.confirm();
 
         let outputs = copies.split_off(buffers.input.is_some().into());
         let download = move || outputs.iter().map(DeviceSlice::to_vec).collect::<Result<Vec<_>>>();
-        let results = context.offload(channel, false, download).await??;
+        let results = context.offload(idle, download).await??;
         for (index, result) in results.iter().enumerate() {
             match &mut buffers.list {
                 Some(list) => list.output(index).host.0.copy_from_slice(result),

@@ -1,34 +1,22 @@
-//! Carries a message between a device and its transfer, a bounce buffer's worth at a time.
+//! Carries a message between a device and its transfer, a bounce buffer's worth at a time. Nothing of
+//! it ever waits on the device, so its thread calls the driver, and no stream can follow it.
 
 use crate::{
     cuda::{BounceBuffer, BounceBuffers, Loan, Region, Span},
     engine::{
-        messages::Posted,
-        poll::{both, retry},
+        messages::{Half, Posted},
+        poll::retry,
     },
     error::Result,
-    op::{Buffers, Fault},
+    op::Fault,
     transport::Pace,
 };
 use std::task::Poll;
 
-/// `buffers` are those of the message that lie on a device.
-pub(crate) async fn carry(
-    posted: &Posted<'_>,
-    buffers: &Buffers<'_>,
-    pool: &BounceBuffers,
-    pace: &Pace,
-) -> Result<(), Fault> {
-    let carrier = Carrier { posted, pool, pace };
-    let input = buffers.input.and_then(|input| input.device);
-    let output = buffers.output.as_ref().and_then(|output| output.device);
-    both(carrier.send(input), carrier.receive(output)).await
-}
-
-struct Carrier<'a> {
-    posted: &'a Posted<'a>,
-    pool: &'a BounceBuffers,
-    pace: &'a Pace,
+pub(super) struct Bouncer<'a> {
+    pub posted: &'a Posted<'a>,
+    pub pool: &'a BounceBuffers,
+    pub pace: &'a Pace,
 }
 
 /// Each stretch of the message, and where it starts.
@@ -41,7 +29,7 @@ fn stretches<'a>(loan: &'a Loan) -> impl Iterator<Item = (usize, Span<'a>)> {
     })
 }
 
-impl Carrier<'_> {
+impl Bouncer<'_> {
     async fn wait(&self, mut is_done: impl FnMut() -> Result<bool>) -> Result<(), Fault> {
         retry(|| {
             if is_done()? {
@@ -55,16 +43,15 @@ impl Carrier<'_> {
     }
 
     /// A bounce buffer is taken only once the other end is there, so waiting messages hold none.
-    async fn prepare(&self, region: &Region, matched: impl Future) -> Result<BounceBuffer, Fault> {
+    async fn prepare(&self, region: &Region, half: Half) -> Result<BounceBuffer, Fault> {
         let ready = region.readiness()?;
-        matched.await;
+        self.posted.matched(half).await;
         self.wait(|| ready.is_complete()).await?;
         Ok(self.pool.take(region.stream.device())?)
     }
 
-    async fn send(&self, region: Option<&Region>) -> Result<(), Fault> {
-        let Some(region) = region else { return Ok(()) };
-        let mut bounce = self.prepare(region, self.posted.cleared()).await?;
+    pub async fn send(&self, region: &Region) -> Result<(), Fault> {
+        let mut bounce = self.prepare(region, Half::Send).await?;
         let loan = Loan::new([region], &[&bounce.stream]);
         for (start, stretch) in stretches(&loan) {
             let mut staging = bounce.memory.begin();
@@ -82,9 +69,8 @@ impl Carrier<'_> {
         Ok(())
     }
 
-    async fn receive(&self, region: Option<&Region>) -> Result<(), Fault> {
-        let Some(region) = region else { return Ok(()) };
-        let mut bounce = self.prepare(region, self.posted.matched()).await?;
+    pub async fn receive(&self, region: &Region) -> Result<(), Fault> {
+        let mut bounce = self.prepare(region, Half::Receive).await?;
         let loan = Loan::new([region], &[&bounce.stream]);
         for (start, stretch) in stretches(&loan) {
             let mut staging = bounce.memory.begin();

@@ -193,8 +193,7 @@ impl DeviceCall {
         buffers: Vec<Region>,
     ) -> Result<Arc<Self>> {
         let flight = Flight::new(&context.gpu, &context.stream);
-        flight.borrow(buffers)?;
-        context.gate.admit(&flight)?;
+        context.admit(&flight, buffers)?;
         Ok(Arc::new(Self {
             wants_nccl: wants_nccl(&context.topology, &workload.task()).into(),
             context: context.clone(),

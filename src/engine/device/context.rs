@@ -3,27 +3,29 @@
 use super::{
     graphs::Graphs,
     node::{DeviceInfo, NodeNccl},
-    pipes::Pipes,
+    pairs::Pairs,
+    pipes::Pipe,
 };
 use crate::{
     control::spawn_background,
-    cuda::{Communicator, Disposable, Flight, Gate, Gpu, SharedGpu, Stream},
+    cuda::{Communicator, Disposable, Flight, Gate, Gpu, Region, SharedGpu, Stream},
     engine::poll::retry,
     error::{Error, Result},
     op::Fault,
     sync::lock,
     topology::Topology,
-    transport::Votes,
 };
 use std::{
     sync::{
-        Arc, Mutex, OnceLock,
-        atomic::{AtomicBool, Ordering::SeqCst},
+        Arc, Mutex, OnceLock, Weak,
+        atomic::AtomicBool,
         mpsc::{TryRecvError, channel},
     },
     task::Poll,
     thread::JoinHandle,
 };
+
+static OPEN: Mutex<Vec<Weak<DeviceContext>>> = Mutex::new(Vec::new());
 
 pub(crate) struct DeviceContext {
     pub(super) gpu: SharedGpu,
@@ -37,15 +39,19 @@ pub(crate) struct DeviceContext {
     pub(super) nccl: OnceLock<Option<NodeNccl>>,
     /// Whether they are at it now.
     pub(super) is_joining: AtomicBool,
-    pub(super) pipes: Pipes,
+    /// Its lock is held while a message is queued, and comes before that of the pairs.
+    pub(super) pipes: Mutex<Vec<Pipe>>,
+    pub(super) pairs: Mutex<Pairs>,
     pub(super) graphs: OnceLock<Result<Graphs>>,
     pub(super) has_logged_mixture: AtomicBool,
     /// Why the last call took the route that it did, as the debug log has heard.
     pub(super) last_reason: Mutex<&'static str>,
     pub(super) is_closing: AtomicBool,
     /// Tells the node that NCCL's results can no longer be trusted.
-    announce_abort: Box<dyn Fn() + Send + Sync>,
-    helpers: Mutex<Vec<JoinHandle<()>>>,
+    pub(super) announce_abort: Box<dyn Fn() + Send + Sync>,
+    pub(super) helpers: Mutex<Vec<JoinHandle<()>>>,
+    /// Contexts that were closed while a message of this one's kept the device from being idle.
+    pub(super) wards: Mutex<Vec<Arc<Self>>>,
 }
 
 impl DeviceContext {
@@ -64,7 +70,7 @@ impl DeviceContext {
             );
         }
         let is_alone = topology.ranks_here().len() == 1;
-        Ok(Arc::new(Self {
+        let context = Arc::new(Self {
             gpu,
             info: if is_alone { DeviceInfo::NONE } else { DeviceInfo::of(stream.device())? },
             stream,
@@ -72,14 +78,28 @@ impl DeviceContext {
             gate,
             nccl: if is_alone { None.into() } else { OnceLock::new() },
             is_joining: AtomicBool::new(false),
-            pipes: Pipes::default(),
+            pipes: Mutex::default(),
+            pairs: Mutex::default(),
             graphs: OnceLock::new(),
             has_logged_mixture: AtomicBool::new(false),
             last_reason: Mutex::new(""),
             is_closing: AtomicBool::new(false),
             announce_abort: Box::new(announce_abort),
             helpers: Mutex::default(),
-        }))
+            wards: Mutex::default(),
+        });
+        let mut open = lock(&OPEN);
+        open.retain(|other| other.strong_count() > 0);
+        open.push(Arc::downgrade(&context));
+        Ok(context)
+    }
+
+    /// The process's other contexts on this GPU.
+    pub(super) fn others(&self) -> Vec<Arc<Self>> {
+        let all: Vec<_> = lock(&OPEN).iter().filter_map(Weak::upgrade).collect();
+        let is_other =
+            |other: &Arc<Self>| !std::ptr::eq(&**other, self) && Arc::ptr_eq(&other.gpu, &self.gpu);
+        all.into_iter().filter(is_other).collect()
     }
 
     pub(super) fn communicator(&self) -> Option<&Communicator> {
@@ -106,59 +126,28 @@ impl DeviceContext {
         Ok(())
     }
 
-    /// Has such a thread do some work for a call that must not call the driver itself.
+    /// Has such a thread do some work for a call that must not wait for it. `idle` is called meanwhile.
     pub(super) async fn offload<T: Send + 'static>(
         &self,
-        votes: &impl Votes,
-        is_shared: bool,
+        idle: impl Fn(),
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<Result<T>, Fault> {
         let (sender, receiver) = channel();
         self.spawn(move || drop(sender.send(Disposable::new(work()))))?;
-        let outcome = retry(|| match receiver.try_recv() {
+        retry(|| match receiver.try_recv() {
             Ok(outcome) => Poll::Ready(Ok(outcome.into_inner())),
-            Err(TryRecvError::Empty) => votes.await_device(is_shared),
+            Err(TryRecvError::Empty) => {
+                idle();
+                Poll::Pending
+            }
             Err(TryRecvError::Disconnected) => panic!("a thread for the GPU has panicked"),
-        });
-        let outcome = outcome.await;
-        votes.note_progress();
-        outcome
+        })
+        .await
     }
 
-    /// Lets the stream go on, or after a failure has the gate decide when it may.
-    pub(super) fn conclude(self: &Arc<Self>, flight: &Arc<Flight>, failure: Option<&Error>) {
-        let Some(error) = failure else { return self.gate.confirm(flight) };
-        let context = self.clone();
-        self.gate.fail(flight, error, Box::new(move |announce| context.abort_nccl(announce)));
-    }
-
-    fn abort_nccl(&self, announce: &dyn Fn()) {
-        let Some(Some(communicator)) = self.nccl.get() else { return };
-        (self.announce_abort)();
-        match self.graphs.get() {
-            None => communicator.abort(announce),
-            Some(_) => Graphs::abort(communicator.clone(), announce),
-        }
-    }
-
-    /// Its calls must have ended, and the gate must have been shut down.
-    pub(crate) fn close(self: &Arc<Self>) {
-        self.is_closing.store(true, SeqCst);
-        let helpers = std::mem::take(&mut *lock(&self.helpers));
-        helpers.into_iter().for_each(|helper| drop(helper.join()));
-        self.gate.shut_down();
-        if self.graphs.get().is_some() {
-            // A graph may outlive the context, and NCCL would wait for it to be destroyed.
-            return std::mem::forget(self.clone());
-        }
-        if let Some(communicator) = self.communicator() {
-            communicator.abort(&|| {});
-        }
-        // The last kernel of a call may still be looking at its counters.
-        let abandoned = self.gate.take_abandoned();
-        let streams = abandoned.iter().map(|flight| flight.stream.clone());
-        for stream in streams.chain(self.pipes.streams()).chain([self.stream.clone()]) {
-            let _ = stream.synchronize();
-        }
+    /// Gives a flight its buffers. It must then be concluded.
+    pub(super) fn admit(&self, flight: &Arc<Flight>, buffers: Vec<Region>) -> Result<()> {
+        flight.borrow(buffers)?;
+        self.gate.admit(flight)
     }
 }

@@ -7,10 +7,10 @@
 use super::{
     collective::{LaunchMemory, Workload, wants_nccl},
     context::DeviceContext,
-    node::{Arrival, NodeNccl, agree_on_launch},
+    node::{Arrival, agree_on_launch},
 };
 use crate::{
-    control::{Membership, Settlement, spawn_background},
+    control::{Membership, Settlement},
     cuda::{Allocation, Flight, Region, Span, Stream},
     engine::{
         collective::{Terms, Turn},
@@ -20,7 +20,7 @@ use crate::{
     op::{Bounds, Buffers, Kind, Op, Task, Trouble},
 };
 use std::{
-    sync::{Arc, Weak, atomic::Ordering::SeqCst, mpsc::channel},
+    sync::{Arc, Weak, atomic::Ordering::SeqCst},
     time::{Duration, Instant},
 };
 
@@ -29,24 +29,12 @@ const SCRATCH_BYTES: usize = 16 << 20;
 const TICK: Duration = Duration::from_millis(20);
 /// By then, every rank that is alive has heard of a failure and closed its gate. And a rank that has
 /// left after its last replay is no longer needed by this one's.
-const SETTLING_TIME: Duration = Duration::from_secs(1);
+pub(super) const SETTLING_TIME: Duration = Duration::from_secs(1);
 const REPLAY: &str = "a replay of a CUDA graph";
 
 pub(super) struct Graphs {
     flight: Arc<Flight>,
     scratch: Allocation,
-}
-
-impl Graphs {
-    /// The abort ends only once the program has destroyed its graphs, so nobody waits for it.
-    pub fn abort(communicator: NodeNccl, announce: &dyn Fn()) {
-        std::thread::sleep(SETTLING_TIME);
-        let (told, is_told) = channel();
-        let abort = move || communicator.abort(&|| _ = told.send(()));
-        if spawn_background("tierce-abort", abort).is_ok() && is_told.recv().is_ok() {
-            announce();
-        }
-    }
 }
 
 impl Communicator {

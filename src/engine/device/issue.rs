@@ -13,7 +13,7 @@ use crate::{
         communicator::Communicator,
         poll::{poll, retry},
     },
-    error::{Error, Result},
+    error::{Error, ErrorKind, Result},
     op::{Bounds, Buffers, Fault, Kind, Op, Signature, Task},
     sync::lock,
     transport::{JobChannel, Votes},
@@ -58,6 +58,30 @@ impl InFlight {
         self.context.conclude(&self.flight, failure);
         if failure.is_some() {
             communicator.resources.backlog.forget(&self.flight);
+        }
+    }
+}
+
+/// One that the future of another call looks after. Dropping it fails it, as when a rank is lost.
+pub(super) struct Unfinished(Option<InFlight>);
+
+impl Unfinished {
+    pub fn new(in_flight: InFlight) -> Self {
+        Self(Some(in_flight))
+    }
+
+    pub fn confirm(mut self) {
+        if let Some(InFlight { context, flight }) = self.0.take() {
+            context.conclude(&flight, None);
+        }
+    }
+}
+
+impl Drop for Unfinished {
+    fn drop(&mut self) {
+        if let Some(InFlight { context, flight }) = &self.0 {
+            let error = Error::new(ErrorKind::System, Vec::new(), "an earlier call has failed");
+            context.conclude(flight, Some(&error));
         }
     }
 }

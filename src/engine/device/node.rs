@@ -17,7 +17,6 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
-    task::Poll,
     time::{Duration, Instant},
 };
 
@@ -102,11 +101,14 @@ impl Suspicion {
         Self(error, Instant::now())
     }
 
+    /// Fails once it is time to.
+    pub fn check(&self) -> Result<()> {
+        if self.1.elapsed() < LOSS_DELAY { Ok(()) } else { Err(self.0.clone()) }
+    }
+
     pub fn poll<T>(&self, channel: &impl Votes) -> Attempt<T> {
-        if self.1.elapsed() < LOSS_DELAY {
-            return channel.await_device(true);
-        }
-        Poll::Ready(Err(self.0.clone().into()))
+        self.check()?;
+        channel.await_device(true)
     }
 }
 
@@ -137,7 +139,7 @@ impl DeviceInfo {
 
 /// Tells a thread that is making a communicator that its call has ended.
 #[derive(Default)]
-struct Abandonment(Arc<AtomicBool>);
+pub(super) struct Abandonment(pub Arc<AtomicBool>);
 
 impl Drop for Abandonment {
     fn drop(&mut self) {
@@ -177,12 +179,13 @@ impl DeviceContext {
             return Ok(None);
         };
 
+        let idle = || _ = channel.await_device::<()>(true);
         let device = self.stream.device().clone();
         let mut id: UniqueId = [0; _];
         if me == LEADER {
             let device = device.clone();
             let make = move || device.while_current(|| nccl.unique_id());
-            id = self.offload(channel, true, make).await??;
+            id = self.offload(idle, make).await??;
             retry(|| channel.multicast(&id)).await?;
         } else {
             retry(|| channel.receive(topology.ranks_here()[LEADER.0], &mut id)).await?;
@@ -191,7 +194,7 @@ impl DeviceContext {
         let is_abandoned = abandonment.0.clone();
         let place = (me, infos.len());
         let join = move || Communicator::join(nccl, &device, id, place, &is_abandoned);
-        match self.offload(channel, true, join).await? {
+        match self.offload(idle, join).await? {
             Ok(communicator) => Ok(Some(communicator)),
             Err(error) => {
                 let suspicion = Suspicion::new(error);
@@ -201,7 +204,8 @@ impl DeviceContext {
     }
 }
 
-fn obstacle(infos: &[DeviceInfo]) -> Option<&'static str> {
+/// Why these ranks cannot share a communicator, if they cannot.
+pub(super) fn obstacle(infos: &[DeviceInfo]) -> Option<&'static str> {
     let gpus: HashSet<_> = infos.iter().map(|info| (info.host_id, info.bus_id)).collect();
     if gpus.len() < infos.len() {
         Some("ranks share a GPU, which NCCL refuses")

@@ -8,18 +8,34 @@ use crate::{
 };
 use std::fmt;
 
-/// What a send and its receive must agree on.
+/// What one end of a message tells the other about NCCL.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum NcclUse {
+    None,
+    /// It would launch later messages on NCCL, if the two had a communicator.
+    Offered,
+    /// It has launched this one, so the other end must too.
+    Launched,
+}
+
+/// What a send and its receive must agree on, apart from `nccl`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Label {
     pub tag: u64,
     pub dtype: DType,
     pub bytes: usize,
+    pub nccl: NcclUse,
 }
 
 impl Label {
     #[inline]
     pub fn new<H>(tag: u64, buffer: &Operand<H>) -> Self {
-        Self { tag, dtype: buffer.dtype, bytes: buffer.bytes }
+        Self { tag, dtype: buffer.dtype, bytes: buffer.bytes, nccl: NcclUse::None }
+    }
+
+    #[inline]
+    pub(super) fn agrees_with(self, other: Self) -> bool {
+        Self { nccl: other.nccl, ..self } == other
     }
 }
 
@@ -70,7 +86,11 @@ impl Frame {
     #[inline]
     pub fn header(self, context: ContextId, payload_len: usize) -> Header {
         let labelled = |kind, label: Label, id| {
-            (kind, [id, label.bytes as u64, label.tag], label.dtype as u16)
+            (
+                kind,
+                [id, label.bytes as u64, label.tag],
+                u16::from_le_bytes([label.dtype as u8, label.nccl as u8]),
+            )
         };
         let (kind, words, detail) = match self {
             Self::Eager { label, send } => labelled(EAGER, label, send),
@@ -88,7 +108,9 @@ impl Frame {
     pub fn of(header: &Header) -> Option<Self> {
         let [id, size, tag] = header.words;
         let size = size as usize;
-        let label = Label { tag, dtype: *DType::ALL.get(usize::from(header.detail))?, bytes: size };
+        let [dtype, nccl] = header.detail.to_le_bytes().map(usize::from);
+        let nccl = *[NcclUse::None, NcclUse::Offered, NcclUse::Launched].get(nccl)?;
+        let label = Label { tag, dtype: *DType::ALL.get(dtype)?, bytes: size, nccl };
         match (header.kind, header.payload_len()) {
             (EAGER, len) if len == size => Some(Self::Eager { label, send: id }),
             (REQUEST, 0) => Some(Self::Request { label, send: id }),

@@ -16,7 +16,7 @@ mod table;
 mod transfer;
 
 pub(super) use direct::{Exchange, Reached};
-pub(crate) use frame::Label;
+pub(crate) use frame::{Label, NcclUse};
 pub(super) use posted::Posted;
 pub(super) use table::Table;
-pub(super) use transfer::{Failure, Receive, Send, Transfer, TransferId};
+pub(super) use transfer::{Counterpart, Failure, Half, Receive, Send, Transfer, TransferId};

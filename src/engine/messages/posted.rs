@@ -4,14 +4,15 @@
 use super::{
     state::Outgoing,
     table::Table,
-    transfer::{Half, Transfer, TransferId, Window},
+    transfer::{Counterpart, Half, Transfer, TransferId, Window},
 };
 use crate::{
     element::{Bytes, DType},
     engine::poll::until,
     sync::lock,
+    topology::ProcessId,
 };
-use std::{cell::Cell, sync::Mutex};
+use std::{cell::Cell, future::poll_fn, sync::Mutex, task::Poll};
 
 /// Dropping it removes the transfer, so that nothing touches its buffers any more.
 pub(crate) struct Posted<'a> {
@@ -40,13 +41,37 @@ impl<'a> Posted<'a> {
         until(move || condition(lock(self.table).transfer(self.id)))
     }
 
-    pub async fn cleared(&self) {
-        self.holds(|transfer| transfer.send.as_ref().is_some_and(|send| send.receive.is_some()))
-            .await;
+    /// Waits until one half has met its other end, and returns that.
+    pub async fn matched(&self, half: Half) -> (ProcessId, Counterpart) {
+        poll_fn(|_| {
+            let mut table = lock(self.table);
+            let Transfer { send, receive, .. } = table.transfer(self.id);
+            let other = match half {
+                Half::Send => {
+                    send.as_ref().and_then(|s| s.receive.map(|_| (s.peer, s.counterpart)))
+                }
+                Half::Receive => {
+                    receive.as_ref().and_then(|r| r.send.and(r.peer).zip(Some(r.counterpart)))
+                }
+            };
+            other.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
     }
 
-    pub async fn matched(&self) {
-        self.holds(|transfer| transfer.receive.as_ref().is_some_and(|r| r.send.is_some())).await;
+    /// Ends a half whose `bytes` have gone another way. One byte stands for them, and passes only once
+    /// both ends have come here.
+    pub async fn confirm(&self, half: Half, bytes: usize) {
+        let last = bytes - 1;
+        match (half, &mut *lock(self.table).transfer(self.id)) {
+            (Half::Send, Transfer { send: Some(send), .. }) => send.sent = last,
+            (Half::Receive, Transfer { receive: Some(receive), .. }) => receive.received = last,
+            _ => {}
+        }
+        match half {
+            Half::Send => self.send(last, &[0]).await,
+            Half::Receive => self.receive(last, &mut [0]).await,
+        }
     }
 
     /// Sends the message's next bytes, which start at `start`.

@@ -1,13 +1,15 @@
 //! The open transfers of a process, and what each event does to them. Nothing here touches a link.
 
 use super::{
+    frame::{Label, NcclUse},
     matching::{Address, Arrival, Clearance, Match, Matching},
-    transfer::{Failure, Half, Stage, Transfer, TransferId},
+    transfer::{Counterpart, Failure, Half, Stage, Transfer, TransferId},
 };
 use crate::{
     net::LinkError,
     topology::{ContextId, ProcessId},
 };
+use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
 use smallvec::SmallVec;
 use std::collections::VecDeque;
@@ -73,6 +75,30 @@ pub(super) struct State {
     pub ended: SmallVec<[TransferId; 4]>,
     pub has_failure: bool,
     pub spare_payloads: Vec<Vec<u8>>,
+    counterparts: Counterparts,
+}
+
+/// Counts the messages whose other end was [ahead](Counterpart::Ahead).
+#[derive(Default)]
+struct Counterparts(FxHashMap<(ContextId, ProcessId, Half), u32>);
+
+impl Counterparts {
+    #[inline]
+    fn meet(
+        &mut self,
+        pipe: (ContextId, ProcessId, Half),
+        own: Label,
+        theirs: Label,
+    ) -> Counterpart {
+        match (own.nccl, theirs.nccl) {
+            (NcclUse::Launched, _) | (_, NcclUse::None) => Counterpart::Plain,
+            (_, NcclUse::Offered) => Counterpart::Offering,
+            (_, NcclUse::Launched) => {
+                let count = self.0.entry(pipe).or_default();
+                Counterpart::Ahead(std::mem::replace(count, count.wrapping_add(1)))
+            }
+        }
+    }
 }
 
 impl State {
@@ -87,6 +113,7 @@ impl State {
             ended: SmallVec::new(),
             has_failure: false,
             spare_payloads: Vec::new(),
+            counterparts: Counterparts::default(),
         }
     }
 
@@ -190,15 +217,18 @@ impl State {
     /// Tells a receive of its message. Returns false if it is gone, or if the two do not agree.
     #[inline]
     pub fn accept(&mut self, id: TransferId, arrival: &Arrival) -> bool {
-        let Some(receive) = self.transfers.get_mut(id).and_then(|t| t.receive.as_mut()) else {
+        let Some(Transfer { context, receive: Some(receive), .. }) = self.transfers.get_mut(id)
+        else {
             return false;
         };
-        if receive.label != arrival.label {
+        if !receive.label.agrees_with(arrival.label) {
             let expected = receive.label;
             self.fail(id, Failure::Mismatch { from: arrival.from, sent: arrival.label, expected });
             return false;
         }
         receive.send = Some(arrival.send);
+        let pipe = (*context, arrival.from, Half::Receive);
+        receive.counterpart = self.counterparts.meet(pipe, receive.label, arrival.label);
         if receive.peer.replace(arrival.from).is_none() {
             self.listeners_to_all -= 1;
             self.activate(arrival.from).listeners += 1;
@@ -236,8 +266,12 @@ impl State {
     /// A send that differs from its receive goes on waiting: the receiver fails the context.
     #[inline]
     pub fn clear(&mut self, id: TransferId, clearance: Clearance) {
-        let Some(send) = self.transfers.get_mut(id).and_then(|t| t.send.as_mut()) else { return };
-        if send.label == clearance.label {
+        let Some(Transfer { context, send: Some(send), .. }) = self.transfers.get_mut(id) else {
+            return;
+        };
+        if send.label.agrees_with(clearance.label) {
+            let pipe = (*context, send.peer, Half::Send);
+            send.counterpart = self.counterparts.meet(pipe, send.label, clearance.label);
             send.receive = Some(clearance.receive);
             send.credit = if clearance.has_room { send.label.bytes } else { 0 };
             self.peers[send.peer.0].eager_bytes -= std::mem::take(&mut send.allowance);

@@ -24,10 +24,20 @@ impl TransferId {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Half {
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Half {
     Send,
     Receive,
+}
+
+/// What the other end of a matched message does about NCCL.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Counterpart {
+    Plain,
+    Offering,
+    /// It has launched, and this end had not. So many such messages have come before it in that context,
+    /// with that peer and in that direction.
+    Ahead(u32),
 }
 
 /// How far one half of a transfer has come.
@@ -66,6 +76,7 @@ pub(crate) struct Send {
     /// Whether its window stays for as long as it does, and whether it has lent some of that to the link.
     pub(super) is_on_host: bool,
     pub(super) has_lent: bool,
+    pub(super) counterpart: Counterpart,
 }
 
 pub(crate) struct Receive {
@@ -82,6 +93,7 @@ pub(crate) struct Receive {
     pub(super) received: usize,
     /// An eager message that has come before there was a window for it.
     pub(super) parked: Option<Vec<u8>>,
+    pub(super) counterpart: Counterpart,
 }
 
 pub(crate) enum Failure {
@@ -117,6 +129,7 @@ impl Send {
             is_streaming: false,
             is_on_host: bytes.is_some(),
             has_lent: false,
+            counterpart: Counterpart::Plain,
         }
     }
 
@@ -165,6 +178,7 @@ impl Receive {
             is_clear_sent: false,
             received: 0,
             parked: None,
+            counterpart: Counterpart::Plain,
         }
     }
 

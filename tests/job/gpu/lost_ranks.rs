@@ -201,6 +201,33 @@ fn between_nodes_and_in_a_message_no_stream_goes_past_a_failure() {
 }
 
 #[test]
+fn the_output_of_a_failed_call_reaches_no_rank_through_another_context() {
+    let job = Job::of(|ctx| {
+        let ranks = |others: [usize; 2]| {
+            others.contains(&ctx.rank()).then(|| ctx.group(&others)).transpose()
+        };
+        let [failing, healthy] = [ranks([0, 2])?, ranks([0, 1])?];
+        let compute = Computed::on(&ctx)?;
+        let mut data = compute.hold(vec![1; LEN])?;
+        for group in failing.iter().chain(&healthy) {
+            group.all_reduce(&mut data, Sum)?;
+        }
+        let _release = (ctx.rank() == 2).then(|| compute.stall());
+        let groups = failing.iter().chain(&healthy);
+        let queued = groups.map(|group| group.on_stream().all_reduce(&mut data, Sum));
+        let queued = queued.collect::<Result<Vec<_>>>()?;
+        println!("launched");
+        let errors: Vec<_> = queued.into_iter().map(|call| call.wait().unwrap_err()).collect();
+        Err(errors.into_iter().next_back().unwrap())
+    });
+    for nodes in [&[3][..], &[1, 1, 1]] {
+        lose_the_last_rank(&job.on(nodes), |ranks| {
+            all_fail_with(ranks, &["failed in another context"])
+        });
+    }
+}
+
+#[test]
 fn a_rank_that_is_lost_during_a_replay_is_an_error_or_ends_the_process() {
     let job = Job::of(|ctx| {
         let compute = Computed::on(&ctx)?;

@@ -6,6 +6,7 @@ mod captures;
 mod compute;
 mod failures;
 mod lost_ranks;
+mod messages;
 mod queueing;
 mod results;
 mod streams;
@@ -100,12 +101,14 @@ fn each_way() -> &'static [u8] {
     if on_real_gpu() { &[0] } else { &[1, 0] }
 }
 
-/// The job must succeed each way, and no rank may fall back on staging through the host.
+/// The job must succeed each way, and no rank may fall back on staging or waiting on the host.
 #[track_caller]
 pub fn succeeds_each_way(job: &Job) {
     for lazy in each_way() {
         let printed = Machine::new().runs(&job.again()).with("MOCK_GPU_LAZY", lazy).succeeds();
-        assert!(!printed.concat().contains("staging through the host"), "{printed:?}");
+        for fallback in ["staging through the host", "every call will hold the host"] {
+            assert!(!printed.concat().contains(fallback), "{printed:?}");
+        }
     }
 }
 

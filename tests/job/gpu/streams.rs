@@ -128,10 +128,22 @@ fn a_queued_message_needs_each_of_its_waits() {
         let ignored = given("MOCK_GPU_IGNORE");
         let mut values = vec![0; sums.len()];
         if ctx.rank() == 1 {
-            std::thread::sleep(if ignored.starts_with("gate") { LATE } else { Duration::ZERO });
             return match &*given("CALL") {
-                "send" => ctx.recv(&mut values, 0).map(|()| assert!(values == sums, "wrong sums")),
-                _ => ctx.send(&sums, 0),
+                "send" => {
+                    std::thread::sleep(if ignored.starts_with("gate") {
+                        LATE
+                    } else {
+                        Duration::ZERO
+                    });
+                    ctx.recv(&mut values, 0).map(|()| assert!(values == sums, "wrong sums"))
+                }
+                _ => {
+                    std::thread::spawn(|| {
+                        std::thread::sleep(LATE);
+                        mock::<u8, ()>("mock_let_late_copy", 0);
+                    });
+                    ctx.send(&Computed::on(&ctx)?.hold(sums)?, 0)
+                }
             };
         }
         let compute = Computed::on(&ctx)?;
@@ -143,7 +155,7 @@ fn a_queued_message_needs_each_of_its_waits() {
         ctx.on_stream().recv(&mut data, 1)?;
         check(&ctx, &data)
     });
-    let job = job.on(&[2]);
+    let job = job.on(&[1, 1]);
     let waits = [
         ("send", &["stream:1", "signal:1", "gate:1"][..]),
         ("recv", &["stream:2", "gate:1", "gate:2", "gate:3"]),
@@ -152,7 +164,9 @@ fn a_queued_message_needs_each_of_its_waits() {
         let job = job.with("CALL", call);
         succeeds_each_way(&job);
         for wait in waits.iter().filter(|_| !on_real_gpu()) {
-            assert_is_missed(&job, wait);
+            // The stretch that the gate waits for is held back, or else the first.
+            let late = format!("to_host:{}", wait.strip_prefix("gate:").unwrap_or("1"));
+            assert_is_missed(&job.with_on(1, "MOCK_GPU_LATE", late), wait);
         }
     }
 }
