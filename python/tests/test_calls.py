@@ -233,7 +233,10 @@ def test_messages_match_by_tag_and_hold_up_nothing(on_each_device):
             tensor = lay(torch.zeros(LARGE))
             assert dist.recv(tensor, None if tag == 1 else before, tag=tag) == before
             assert_close(tensor, data(before + tag, LARGE))
-        assert all(send.wait() and send.is_completed() for send in sends)
+        assert all(send.wait() for send in sends)
+        if tensor.is_cuda:
+            torch.cuda.synchronize()
+        assert all(send.is_completed() for send in sends)
 
     on_each_device(body)
 

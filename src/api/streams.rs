@@ -20,19 +20,20 @@ impl HeterParallelContext {
     /// The GPU that this rank uses: that of [`Options::device`](crate::Options::device), or else
     /// that of the first device buffer passed, or else the local rank's, modulo the visible GPUs.
     pub fn device(&self) -> Result<Device> {
-        Ok(self.comm_stream()?.device().clone())
+        Ok(self.inner.binding().stream(None)?.device().clone())
     }
 
-    /// The stream on which this context's collectives begin and end.
+    /// The stream on which this context's collectives begin and end. Once a program has asked for it,
+    /// or has called [`wait_compute`](Self::wait_compute), they no longer overlap each other.
     pub fn comm_stream(&self) -> Result<Stream> {
-        self.inner.binding().stream(None)
+        self.inner.expose_stream(None)
     }
 
     /// Makes the communication stream wait, on the device, for what `compute` has queued. Every
     /// call does so by itself for its buffers' own streams.
     pub fn wait_compute(&self, compute: &Stream) -> Result<()> {
         refuse_capture("wait_compute", compute)?;
-        self.inner.binding().stream(Some(compute.device()))?.follow(compute)
+        self.inner.expose_stream(Some(compute.device()))?.follow(compute)
     }
 
     /// Makes `compute` wait, on the device, for every collective started so far. It blocks only
@@ -43,8 +44,7 @@ impl HeterParallelContext {
     /// ends with the diagnosis. So to survive a lost rank, wait for the handle before the stream.
     pub fn wait_comm(&self, compute: &Stream) -> Result<()> {
         refuse_capture("wait_comm", compute)?;
-        self.inner.await_queueing()?;
-        compute.follow(&self.inner.binding().stream(Some(compute.device()))?)
+        self.inner.order_before(compute)
     }
 
     /// Blocks until `compute` has done all that it has queued.

@@ -5,7 +5,7 @@
 
 use super::{
     Disposable, Event, Region, SharedGpu, Span, Stream,
-    arena::Arena,
+    arena::{Arena, Tenant},
     counters::{Counters, RANGE},
     driver::failure,
 };
@@ -172,21 +172,25 @@ impl Flight {
         unsafe { self.gpu.kernels.meet(stream, self.counters(), signals, self.origin + releases) }
     }
 
-    /// Working memory on the device.
-    pub fn take_scratch(self: &Arc<Self>, bytes: usize) -> Result<Span<'_>> {
-        Ok(self.gpu.scratch.span().slice(self.take(&self.gpu.for_scratch, bytes)?))
+    fn tenant(&self, context: &Stream) -> Tenant {
+        Tenant { context: context.as_raw().addr(), stream: self.stream.as_raw().addr() }
+    }
+
+    /// Working memory on the device. Its context is known by that one's first stream.
+    pub fn take_scratch(self: &Arc<Self>, context: &Stream, bytes: usize) -> Result<Span<'_>> {
+        Ok(self.gpu.scratch.span().slice(self.take(&self.gpu.for_scratch, context, bytes)?))
     }
 
     /// Working memory on the host. The host may use it only after a signal that follows this.
-    pub fn take_pinned(self: &Arc<Self>, bytes: usize) -> Result<Span<'_>> {
-        let range = self.take(&self.gpu.for_collectives, bytes)?;
+    pub fn take_pinned(self: &Arc<Self>, context: &Stream, bytes: usize) -> Result<Span<'_>> {
+        let range = self.take(&self.gpu.for_collectives, context, bytes)?;
         self.pinned.get_or_init(|| range);
         Ok(self.pinned_span())
     }
 
     /// The same for a message. Returns false if there is none free.
     pub fn try_take_pinned(self: &Arc<Self>, bytes: usize) -> bool {
-        let range = lock(&self.gpu.for_messages).try_take(bytes, self.stream.as_raw().addr(), self);
+        let range = lock(&self.gpu.for_messages).try_take(bytes, self.tenant(&self.stream), self);
         range.is_some_and(|range| self.pinned.set(range).is_ok())
     }
 
@@ -194,11 +198,16 @@ impl Flight {
         self.gpu.pinned.span().slice(self.pinned.get().cloned().unwrap_or_default())
     }
 
-    fn take(self: &Arc<Self>, arena: &Mutex<Arena<Self>>, bytes: usize) -> Result<Range<usize>> {
+    fn take(
+        self: &Arc<Self>,
+        arena: &Mutex<Arena<Self>>,
+        context: &Stream,
+        bytes: usize,
+    ) -> Result<Range<usize>> {
         if bytes == 0 {
             return Ok(0..0);
         }
-        let (range, earlier) = lock(arena).take(bytes, self.stream.as_raw().addr(), self);
+        let (range, earlier) = lock(arena).take(bytes, self.tenant(context), self);
         earlier.iter().try_for_each(|flight| flight.precede(&self.stream))?;
         Ok(range)
     }
@@ -252,7 +261,7 @@ impl Flight {
         unsafe { std::slice::from_raw_parts_mut(start, range.len()) }
     }
 
-    pub(super) fn return_buffers(&self) -> Vec<Region> {
+    pub fn return_buffers(&self) -> Vec<Region> {
         std::mem::take(&mut lock(&self.buffers))
     }
 }

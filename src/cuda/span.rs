@@ -28,6 +28,10 @@ impl Span<'_> {
         Self { address: self.address + range.start as u64, bytes: range.len(), ..self }
     }
 
+    pub(crate) fn addresses(self) -> Range<u64> {
+        self.address..self.address + self.bytes as u64
+    }
+
     /// The two as one, if `next` starts where this one ends. No copy may cross two allocations.
     pub(super) fn join(self, next: Self) -> Option<Self> {
         let is_next =

@@ -88,7 +88,7 @@ impl Communicator {
             if let Some(ticket) = self.estimator.admit(task) {
                 let work = self.estimate(&mut call, ticket, rates);
                 self.supervise(&channel, timeout, turn, pin!(work)).await?;
-                timed = self.estimator.begin(task).then_some(task);
+                timed = (!on_device && self.estimator.begin(task)).then_some(task);
             }
             if let Some(logged) = &self.logged {
                 self.log_choice(&mut lock(logged), signature, &call.select(task));

@@ -149,15 +149,6 @@ impl Estimator {
         true
     }
 
-    /// A call on a device is timed only from when its stream has come to it.
-    pub fn restart_clock(&self) {
-        if let Some(mut state) = self.state.as_ref().map(lock).filter(|state| state.open_calls == 1)
-        {
-            state.busy_since = Instant::now();
-            state.bytes_since = 0.0;
-        }
-    }
-
     /// Learns from a call that was planned with these estimates, and has just ended.
     pub fn observe(&self, topology: &Topology, estimates: &Estimates, task: &Task) {
         let Some(mut state) = self.state.as_ref().map(lock) else { return };

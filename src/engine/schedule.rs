@@ -52,15 +52,15 @@ enum Company {
     Alone,
     /// Between nodes, beside those with other memory.
     Host(Footprint),
-    /// Beside the like of it, since their stream keeps them in order.
-    Gates,
+    /// Beside the like of it, since their streams keep them in order.
+    Queued,
 }
 
 impl Company {
     fn of(work: &mut Work) -> Self {
         match work {
             Work::OnHost(op) => Footprint::of(op.op().buffers).map_or(Self::Alone, Self::Host),
-            Work::OnDevice(work) if work.only_opens_gates() => Self::Gates,
+            Work::OnDevice(work) if work.is_queued() => Self::Queued,
             Work::OnDevice(_) | Work::Message(..) => Self::Alone,
         }
     }
@@ -196,7 +196,7 @@ fn may_begin(running: &VecDeque<Task>, next: &Ending, company: &Company) -> bool
     }
     let next = match company {
         Company::Host(footprint) if !communicator.topology.is_one_node() => footprint,
-        Company::Gates => return matches!(last.company, Company::Gates),
+        Company::Queued => return matches!(last.company, Company::Queued),
         Company::Host(_) | Company::Alone => return false,
     };
     let mut others = running.iter().map(|task| task.company.footprint());

@@ -66,10 +66,12 @@ impl Ending {
             Some(number) => communicator.conclude(number, outcome.map(drop)).map(|()| None),
             None => outcome,
         };
-        if let Some(in_flight) = in_flight {
-            in_flight.conclude(&communicator, outcome.as_ref().err());
-        }
-        let waker = completion.complete(outcome);
+        let waker = match in_flight {
+            Some(in_flight) => {
+                in_flight.conclude(&communicator, outcome, |outcome| completion.complete(outcome))
+            }
+            None => completion.complete(outcome),
+        };
         if let Some(number) = number {
             communicator.end_turn(number);
         }

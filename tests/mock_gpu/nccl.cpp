@@ -152,7 +152,7 @@ int ncclCommSplit(Communicator parent, int color, int key, Communicator* child, 
     State& state = **parent;
     ensure_ready(state);
     require(color == 0 && key == state.rank, "a split keeps the ranks");
-    *child = open(state.path + "-child", state.ranks, state.rank, config);
+    *child = open(state.path + "-" + to_string(state.splits++), state.ranks, state.rank, config);
     state.child = **child;
     return join(state);
 }

@@ -15,6 +15,7 @@ struct State {
     bool is_blocking, has_joined = false;
     // The communicator that is being split from it.
     std::shared_ptr<State> child;
+    int splits = 0;
     std::atomic<bool> is_launching{false}, is_aborted{false};
     // Its kernels run in the order of their launches, on whichever streams they are.
     long launches = 0, ended = 0;

@@ -19,6 +19,7 @@ use std::{
         PoisonError, RwLock,
         atomic::{AtomicBool, AtomicPtr, Ordering::SeqCst},
     },
+    thread::Builder,
     time::{Duration, Instant},
 };
 
@@ -32,7 +33,8 @@ pub(crate) struct Communicator {
     /// NCCL's own thread writes them, so they are atomic, and have an address of their own. The
     /// parent is kept, since freeing it would wait for the device.
     parent: Box<AtomicPtr<ncclComm>>,
-    handle: Box<AtomicPtr<ncclComm>>,
+    /// One for each track. Operations on different ones do not wait for each other.
+    handles: Box<[AtomicPtr<ncclComm>]>,
     /// Whoever uses the handle reads this, so that an abort can wait for them.
     users: RwLock<()>,
 }
@@ -68,11 +70,12 @@ impl Communicator {
         device: &Device,
         id: UniqueId,
         (me, ranks): (LocalRank, usize),
+        tracks: usize,
         is_abandoned: &AtomicBool,
     ) -> Result<Self> {
         let device = device.clone();
-        let (parent, handle, users) = Default::default();
-        let new = Self { nccl, device, parent, handle, users };
+        let handles = (0..tracks).map(|_| AtomicPtr::default()).collect();
+        let new = Self { nccl, device, parent: Box::default(), handles, users: RwLock::default() };
         let id = ncclUniqueId { internal: bytemuck::cast(id) };
         let me = me.0 as i32;
         // SAFETY: the handles outlive the communicators, and the configurations are copied.
@@ -81,9 +84,12 @@ impl Communicator {
             nccl!(nccl, ncclCommInitRankConfig(new.parent.as_ptr(), ranks as i32, id, me, config))?;
             let parent = new.parent.load(SeqCst);
             new.await_job(parent, is_abandoned)?;
-            let config = &mut configuration(true);
-            nccl!(nccl, ncclCommSplit(parent, 0, me, new.handle.as_ptr(), config))?;
-            new.await_job(parent, is_abandoned)
+            for handle in &new.handles {
+                let config = &mut configuration(true);
+                nccl!(nccl, ncclCommSplit(parent, 0, me, handle.as_ptr(), config))?;
+                new.await_job(parent, is_abandoned)?;
+            }
+            Ok(())
         })?;
         Ok(new)
     }
@@ -110,30 +116,51 @@ impl Communicator {
     }
 
     /// Lends `work` the handle, unless it has been aborted.
-    pub(super) fn with_handle<T>(&self, work: impl FnOnce(ncclComm_t) -> Result<T>) -> Result<T> {
+    pub(super) fn with_handle<T>(
+        &self,
+        track: usize,
+        work: impl FnOnce(ncclComm_t) -> Result<T>,
+    ) -> Result<T> {
         let _user = self.users.read().unwrap_or_else(PoisonError::into_inner);
-        let handle = self.handle.load(SeqCst);
+        let handle = self.handles[track].load(SeqCst);
         if handle.is_null() { Err(failure("NCCL has been aborted".into())) } else { work(handle) }
     }
 
     /// Fails if any of its work has failed. It makes no call to the driver.
     pub fn check(&self) -> Result<()> {
-        self.with_handle(|handle| self.is_ready(handle)).map(drop)
+        let check = |track| self.with_handle(track, |handle| self.is_ready(handle)).map(drop);
+        (0..self.handles.len()).try_for_each(check)
     }
 
     /// Stops its kernels and frees it, which waits for the device. `announce` is called just before.
     /// This makes no other call to the driver, since any might wait for those very kernels.
     pub fn abort(&self, announce: &dyn Fn()) {
-        let handles = [&self.handle, &self.parent].map(|handle| handle.swap(null_mut(), SeqCst));
+        let take = |handle: &AtomicPtr<ncclComm>| AtomicPtr::new(handle.swap(null_mut(), SeqCst));
+        let handles: Vec<_> = self.handles.iter().chain([&*self.parent]).map(take).collect();
         let start = Instant::now();
         while self.users.try_write().is_err() && start.elapsed() < LAUNCH_PATIENCE {
             std::thread::sleep(NAP);
         }
-        announce();
-        for handle in handles.into_iter().filter(|handle| !handle.is_null()) {
-            // SAFETY: the communicator is alive, and is not used again.
-            let _ = unsafe { nccl!(self.nccl, ncclCommAbort(handle)) };
-        }
+        let abort = |handle: &AtomicPtr<ncclComm>| {
+            let handle = handle.swap(null_mut(), SeqCst);
+            if !handle.is_null() {
+                // SAFETY: the communicator is alive, and is not used again.
+                let _ = unsafe { nccl!(self.nccl, ncclCommAbort(handle)) };
+            }
+        };
+        // One track's abort waits for the others' kernels, so each further track has a thread.
+        std::thread::scope(|scope| {
+            for handle in
+                handles[1..self.handles.len()].iter().filter(|own| !own.load(SeqCst).is_null())
+            {
+                let _ = Builder::new()
+                    .name("tierce-abort".into())
+                    .spawn_scoped(scope, || abort(handle));
+            }
+            announce();
+            abort(&handles[0]);
+        });
+        handles.iter().for_each(abort);
     }
 }
 
@@ -161,12 +188,15 @@ mod tests {
         let device = Device::open(0).unwrap();
         let stream = Stream::new(&device).unwrap();
         let id = device.while_current(|| nccl.unique_id()).unwrap();
-        let communicator = Communicator::join(nccl, &device, id, (LocalRank(0), 1), &false.into());
+        let communicator =
+            Communicator::join(nccl, &device, id, (LocalRank(0), 1), 1, &false.into());
         let communicator = communicator.unwrap();
         let [from, to] = [[3, 4], [0, 0]].map(|v| DeviceSlice::from_host(&stream, &v).unwrap());
         let math = Math::of(DType::I32, ReduceOp::Sum).unwrap();
         communicator
-            .launch(&stream, |group| group.reduce(to.region.span(), from.region.span(), math, None))
+            .launch(&stream, 0, |group| {
+                group.reduce(to.region.span(), from.region.span(), math, None)
+            })
             .unwrap();
         assert_eq!(to.to_vec().unwrap(), [3, 4]);
     }

@@ -60,6 +60,7 @@ impl Communicator {
     pub fn launch(
         &self,
         stream: &Stream,
+        track: usize,
         operations: impl FnOnce(&Group) -> Result<()>,
     ) -> Result<()> {
         let nccl = self.nccl;
@@ -72,7 +73,7 @@ impl Communicator {
             // `NCCL_COMM_BLOCKING=0` overrides the configuration.
             if is_on_stream { Ok(()) } else { self.await_job(handle, &false.into()) }
         };
-        self.device.while_current(|| self.with_handle(launch))
+        self.device.while_current(|| self.with_handle(track, launch))
     }
 }
 

@@ -103,7 +103,7 @@ impl Context {
             } else {
                 communicator.turns.note_unfollowable(number);
             }
-            work.enter_backlog(communicator);
+            work.enter_backlog(communicator, number);
             ending.number = Some(number);
             request.place = Place::Collective(number);
             Submission { work: Work::OnDevice(work), ending }

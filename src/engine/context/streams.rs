@@ -2,7 +2,8 @@
 
 use super::Context;
 use crate::{
-    cuda::Region,
+    control::HOOK_PERIOD,
+    cuda::{Device, Region, Stream},
     element::{Bytes, DType},
     engine::{
         collective::Turn,
@@ -14,6 +15,7 @@ use crate::{
     sync::lock,
     transport::Pace,
 };
+use std::sync::atomic::Ordering::SeqCst;
 
 /// A send or a receive that keeps its buffer on the device alive.
 struct DeviceMessage {
@@ -78,19 +80,38 @@ impl Context {
         self.report(outcome)
     }
 
-    /// Comes before a stream is made to wait for the context's. It waits until every collective started
-    /// so far is on that stream, or has ended, and fails if one has failed.
-    pub(crate) fn await_queueing(&self) -> Result<()> {
+    /// Makes `stream` wait for every collective started so far. Fails if one has failed.
+    pub(crate) fn order_before(&self, stream: &Stream) -> Result<()> {
         let communicator = &self.communicator;
         self.membership().job.check_origin()?;
         communicator.turns.wait_for_unfollowable(|| communicator.consult_hook());
         let latest = lock(&communicator.latest_flight).upgrade();
-        if let Some(flight) = latest
-            && !communicator.prepare_to_follow(&flight)
-        {
+        if latest.as_ref().is_some_and(|flight| !communicator.prepare_to_follow(flight)) {
             communicator.turns.wait_for_all(|| communicator.consult_hook());
         }
-        self.report(communicator.failure.get().cloned().map_or(Ok(()), Err))
+        self.report(communicator.failure.get().cloned().map_or(Ok(()), Err))?;
+        let own = self.binding().stream(Some(stream.device()))?;
+        if self.binding().is_exposed.load(SeqCst) {
+            return stream.follow(&own);
+        }
+        latest.map_or(Ok(()), |flight| flight.precede(stream))
+    }
+
+    /// The communication stream, for a program that may add work to it. Later collectives all run there.
+    /// `offered` is the GPU of whatever first needs it.
+    pub(crate) fn expose_stream(&self, offered: Option<&Device>) -> Result<Stream> {
+        let stream = self.binding().stream(offered)?;
+        let was_exposed = self.binding().is_exposed.swap(true, SeqCst);
+        let device = self.communicator.opened_device();
+        let Some(device) = device.filter(|_| !was_exposed && self.memory_domains() > 1) else {
+            return Ok(stream);
+        };
+        // A call that has yet to be queued may have the other track.
+        let latest = lock(&self.communicator.latest_flight).upgrade();
+        while latest.as_ref().is_some_and(|flight| !flight.is_queued_within(HOOK_PERIOD)) {
+            self.communicator.consult_hook();
+        }
+        device.merge_tracks().map(|()| stream)
     }
 
     /// Whether a stream of the program's waits for a call that is in progress.

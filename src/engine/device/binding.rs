@@ -5,17 +5,19 @@ use crate::{
     error::Result,
     sync::lock,
 };
-use std::sync::Mutex;
+use std::sync::{Mutex, atomic::AtomicBool};
 
 pub(crate) struct DeviceBinding {
     chosen: Option<usize>,
     local_rank: usize,
     stream: Mutex<Option<Stream>>,
+    /// Whether the program may have put work of its own on the stream, or waits.
+    pub is_exposed: AtomicBool,
 }
 
 impl DeviceBinding {
     pub fn new(chosen: Option<usize>, local_rank: usize) -> Self {
-        Self { chosen, local_rank, stream: Mutex::new(None) }
+        Self { chosen, local_rank, stream: Mutex::new(None), is_exposed: AtomicBool::new(false) }
     }
 
     /// For a derived context: the same GPU, and a stream of its own.

@@ -38,7 +38,8 @@ impl Communicator {
             return Ok(false);
         }
         self.membership.job.log(|| context.note_mixture("copying this rank's to its GPU"));
-        until(|| self.turns.has_come(channel.signature.number)).await;
+        let number = channel.signature.number;
+        until(|| self.turns.has_come(number)).await;
 
         buffers.input.take_if(|input| input.bytes > task.input.total());
         buffers.output.take_if(|output| output.bytes > task.output.total());
@@ -50,7 +51,7 @@ impl Communicator {
             let copies = contents.iter().map(|bytes| DeviceSlice::from_host(&stream, bytes));
             let copies = copies.collect::<Result<Vec<_>>>()?;
             let regions = copies.iter().map(|copy| copy.region.share()).collect();
-            let device = DeviceCall::admit(&own, workload, regions)?;
+            let device = DeviceCall::admit(&own, workload, regions, number, true)?;
             let unfinished =
                 Unfinished::new(InFlight { context: own, flight: device.flight.clone() });
             Ok((device, unfinished, copies))

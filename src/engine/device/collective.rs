@@ -21,7 +21,7 @@ use crate::{
 };
 use std::sync::{
     Arc, OnceLock,
-    atomic::{AtomicBool, Ordering::SeqCst},
+    atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
 };
 
 /// Whether a node that has NCCL gives it a part of this task. All its ranks find the same.
@@ -139,7 +139,7 @@ impl Workload {
         memory: LaunchMemory,
         mut queue: impl FnMut(usize, &Launch) -> Result<()>,
     ) -> Result<()> {
-        let LaunchMemory { stream, nccl, buffers, scratch, pinned } = memory;
+        let LaunchMemory { stream, track, nccl, buffers, scratch, pinned } = memory;
         let topology = &context.topology;
         let (input, output) = buffers.split_at(self.has_input.into());
         let input = Placement::plain(input);
@@ -157,7 +157,18 @@ impl Workload {
             let output = output.from(*start);
             queue(
                 number,
-                &Launch { kernels, stream, topology, nccl, task, input, output, scratch, pinned },
+                &Launch {
+                    kernels,
+                    stream,
+                    track,
+                    topology,
+                    nccl,
+                    task,
+                    input,
+                    output,
+                    scratch,
+                    pinned,
+                },
             )?;
         }
         Ok(())
@@ -167,6 +178,7 @@ impl Workload {
 /// What the tasks of one workload share.
 pub(super) struct LaunchMemory<'a> {
     pub stream: &'a Stream,
+    pub track: usize,
     pub nccl: Option<&'a Communicator>,
     pub buffers: &'a [Span<'a>],
     pub scratch: Span<'a>,
@@ -181,18 +193,24 @@ pub(crate) struct DeviceCall {
     pub(super) wants_nccl: AtomicBool,
     /// Whether it follows a call on the host that may yet have to launch NCCL too.
     pub(super) waits_for_turn: AtomicBool,
+    /// It decides on which of NCCL's tracks the call goes.
+    pub(super) number: AtomicU64,
     /// For each task. The thread that queues the call chooses them first.
     pub(super) routes: OnceLock<Vec<Route>>,
 }
 
 impl DeviceCall {
-    /// The call must then be concluded.
+    /// The call must then be concluded. `number` is the one that it will probably get. With `is_in_line`
+    /// it runs on the communication stream, among the program's own work there.
     pub(super) fn admit(
         context: &Arc<DeviceContext>,
         workload: Workload,
         buffers: Vec<Region>,
+        number: u64,
+        is_in_line: bool,
     ) -> Result<Arc<Self>> {
-        let flight = Flight::new(&context.gpu, &context.stream);
+        let track = if is_in_line { 0 } else { context.tracks.of(number) };
+        let flight = Flight::new(&context.gpu, &context.tracks.streams[track]);
         context.admit(&flight, buffers)?;
         Ok(Arc::new(Self {
             wants_nccl: wants_nccl(&context.topology, &workload.task()).into(),
@@ -200,6 +218,7 @@ impl DeviceCall {
             flight,
             workload,
             waits_for_turn: AtomicBool::new(false),
+            number: number.into(),
             routes: OnceLock::new(),
         }))
     }
@@ -228,13 +247,18 @@ impl DeviceCall {
             };
             let routes =
                 self.routes.get_or_init(|| workload.parts(topology).iter().map(choose).collect());
-            let scratch = flight.take_scratch(workload.scratch_bytes(topology, routes))?;
-            let pinned = flight.take_pinned(workload.pinned_bytes(topology, routes))?;
+            context.tracks.enter(flight, buffers)?;
+            let scratch =
+                flight.take_scratch(&context.stream, workload.scratch_bytes(topology, routes))?;
+            let pinned =
+                flight.take_pinned(&context.stream, workload.pinned_bytes(topology, routes))?;
             // This gate opens once the node's ranks have compared their signatures.
             if nccl.is_some() {
                 flight.wait()?;
             }
-            let memory = LaunchMemory { stream: &flight.stream, nccl, buffers, scratch, pinned };
+            let track = context.tracks.of(self.number.load(SeqCst));
+            let memory =
+                LaunchMemory { stream: &flight.stream, track, nccl, buffers, scratch, pinned };
             workload.launch_each(context, memory, |number, launch| match &routes[number] {
                 Route::OneNode => launch.on_one_node(),
                 Route::Split(plan) => plan.queue(launch, flight),

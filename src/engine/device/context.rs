@@ -5,6 +5,7 @@ use super::{
     node::{DeviceInfo, NodeNccl},
     pairs::Pairs,
     pipes::Pipe,
+    tracks::Tracks,
 };
 use crate::{
     control::spawn_background,
@@ -29,8 +30,9 @@ static OPEN: Mutex<Vec<Weak<DeviceContext>>> = Mutex::new(Vec::new());
 
 pub(crate) struct DeviceContext {
     pub(super) gpu: SharedGpu,
-    /// All the work of its collectives goes here.
+    /// The one that the program knows as the communication stream.
     pub(super) stream: Stream,
+    pub(super) tracks: Tracks,
     pub(super) topology: Topology,
     pub(super) gate: Arc<Gate>,
     pub(super) info: DeviceInfo,
@@ -73,6 +75,7 @@ impl DeviceContext {
         let context = Arc::new(Self {
             gpu,
             info: if is_alone { DeviceInfo::NONE } else { DeviceInfo::of(stream.device())? },
+            tracks: Tracks::new(&stream, topology)?,
             stream,
             topology: topology.clone(),
             gate,
@@ -104,6 +107,11 @@ impl DeviceContext {
 
     pub(super) fn communicator(&self) -> Option<&Communicator> {
         self.nccl.get()?.as_deref().map(|communicator| &**communicator)
+    }
+
+    /// Makes the communication stream wait for every collective that has been queued.
+    pub(crate) fn merge_tracks(&self) -> Result<()> {
+        self.tracks.merge()
     }
 
     /// Whether the node has settled on NCCL.

@@ -61,7 +61,7 @@ impl DeviceContext {
 
     /// The messages that may wait on the device for hours, since no stream follows them.
     fn idle_messages(&self) -> Vec<Arc<Flight>> {
-        let is_message = |flight: &Arc<Flight>| flight.stream.as_raw() != self.stream.as_raw();
+        let is_message = |flight: &Arc<Flight>| !self.tracks.has(&flight.stream);
         let is_waiting = |flight: &Arc<Flight>| flight.check().is_ok();
         self.gate.unfollowed().into_iter().filter(is_message).filter(is_waiting).collect()
     }
@@ -99,7 +99,7 @@ impl DeviceContext {
             communicator.abort(&|| {});
         }
         // The last kernel of a call may still be looking at its counters.
-        let mut streams = vec![self.stream.clone()];
+        let mut streams = self.tracks.streams.clone();
         streams.extend(lock(&self.pipes).iter().map(|pipe| pipe.stream.clone()));
         streams.extend(lock(&self.pairs).joined().map(|pair| pair.stream.clone()));
         for stream in streams {

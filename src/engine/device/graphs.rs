@@ -99,6 +99,7 @@ impl Communicator {
         let spans: Vec<_> = buffers.regions().map(Region::span).collect();
         let memory = LaunchMemory {
             stream,
+            track: 0,
             nccl: context.communicator(),
             buffers: &spans,
             scratch: scratch.span(),

@@ -1,7 +1,7 @@
 //! The course of a collective on a device, from its checks on the caller's thread to its outcome.
 
 use super::{
-    collective::{DeviceCall, Route, Workload},
+    collective::{DeviceCall, Workload},
     context::DeviceContext,
     node::{Arrival, agree_on_launch},
 };
@@ -11,6 +11,7 @@ use crate::{
         call::Call,
         collective::{Terms, Turn},
         communicator::Communicator,
+        completion::Outcome,
         poll::{poll, retry},
     },
     error::{Error, ErrorKind, Result},
@@ -19,6 +20,7 @@ use crate::{
     transport::{JobChannel, Votes},
 };
 use std::{
+    cell::Cell,
     future::poll_fn,
     pin::pin,
     sync::{Arc, atomic::Ordering::SeqCst},
@@ -54,11 +56,23 @@ pub(crate) struct InFlight {
 }
 
 impl InFlight {
-    pub fn conclude(self, communicator: &Communicator, failure: Option<&Error>) {
-        self.context.conclude(&self.flight, failure);
-        if failure.is_some() {
+    /// `publish` gives the program the outcome: after the gate knows of a failure, and before the device
+    /// goes past a success.
+    pub fn conclude<T>(
+        self,
+        communicator: &Communicator,
+        outcome: Outcome,
+        publish: impl FnOnce(Outcome) -> T,
+    ) -> T {
+        if let Err(error) = &outcome {
+            self.context.conclude(&self.flight, Some(error));
             communicator.resources.backlog.forget(&self.flight);
+            return publish(outcome);
         }
+        drop(self.flight.return_buffers());
+        let published = publish(outcome);
+        self.context.conclude(&self.flight, None);
+        published
     }
 }
 
@@ -96,15 +110,15 @@ impl DeviceWork {
             .map(|call| InFlight { context: call.context.clone(), flight: call.flight.clone() })
     }
 
-    /// Whether its proxy has only gates to open, which it may do while earlier calls are running.
-    pub fn only_opens_gates(&self) -> bool {
-        let routes = self.call().and_then(|call| call.routes.get());
-        routes.is_some_and(|routes| matches!(routes[0], Route::OneNode))
+    /// Whether its streams keep it in order, so that its proxy may run beside those of earlier calls.
+    pub fn is_queued(&self) -> bool {
+        self.call().is_some_and(|call| call.routes.get().is_some())
     }
 
     /// Gives it its place among the process's launches, as it gets its number.
-    pub fn enter_backlog(&self, communicator: &Communicator) {
+    pub fn enter_backlog(&self, communicator: &Communicator, number: u64) {
         if let Some(call) = self.call() {
+            call.number.store(number, SeqCst);
             let follows_host = communicator.turns.take_open_host_call();
             call.waits_for_turn.store(follows_host, SeqCst);
             communicator.resources.backlog.push(call.clone());
@@ -174,7 +188,10 @@ impl Communicator {
         }
         let context = self.device_context(stream?)?;
         let regions = buffers.regions().map(Region::share).collect();
-        DeviceCall::admit(context, Workload::new(task, buffers), regions).map(State::Admitted)
+        let workload = Workload::new(task, buffers);
+        let is_in_line = self.binding.is_exposed.load(SeqCst);
+        DeviceCall::admit(context, workload, regions, self.turns.next(), is_in_line)
+            .map(State::Admitted)
     }
 
     /// The proxy's whole course.
@@ -252,7 +269,14 @@ impl Communicator {
         if std::mem::replace(&mut *lock(&device.context.last_reason), route) != route {
             tracing::debug!("a call on the device takes {route}");
         }
-        device.serve(call, routes, &|| self.estimator.restart_clock()).await
+        // The time for which it waits behind the compute says nothing about the network.
+        let task = device.workload.task();
+        let is_timed = Cell::new(false);
+        device.serve(call, routes, &|| is_timed.set(self.estimator.begin(&task))).await?;
+        if is_timed.get() {
+            self.estimator.observe(&self.topology, &call.estimates, &task);
+        }
+        Ok(())
     }
 }
 

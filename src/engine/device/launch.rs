@@ -13,6 +13,7 @@ use std::ops::Range;
 pub(super) struct Launch<'a> {
     pub kernels: &'a Kernels,
     pub stream: &'a Stream,
+    pub track: usize,
     pub topology: &'a Topology,
     pub nccl: Option<&'a Communicator>,
     pub task: &'a Task<'a>,
@@ -33,7 +34,7 @@ impl<'a> Launch<'a> {
 
     /// A node of one rank has no NCCL, and nothing for it to do.
     pub fn on_nccl(&self, operations: impl FnOnce(&Group) -> Result<()>) -> Result<()> {
-        self.nccl.map_or(Ok(()), |nccl| nccl.launch(self.stream, operations))
+        self.nccl.map_or(Ok(()), |nccl| nccl.launch(self.stream, self.track, operations))
     }
 
     pub fn convert<'b>(

@@ -25,6 +25,7 @@ mod proxy;
 mod split;
 mod split_plan;
 mod staged;
+mod tracks;
 
 pub(super) use backlog::Backlog;
 pub(crate) use binding::DeviceBinding;

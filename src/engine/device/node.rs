@@ -193,7 +193,8 @@ impl DeviceContext {
         let abandonment = Abandonment::default();
         let is_abandoned = abandonment.0.clone();
         let place = (me, infos.len());
-        let join = move || Communicator::join(nccl, &device, id, place, &is_abandoned);
+        let tracks = self.tracks.count();
+        let join = move || Communicator::join(nccl, &device, id, place, tracks, &is_abandoned);
         match self.offload(idle, join).await? {
             Ok(communicator) => Ok(Some(communicator)),
             Err(error) => {

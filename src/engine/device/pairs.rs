@@ -111,7 +111,7 @@ fn place(half: Half) -> LocalRank {
 pub(super) fn queue(flight: &Flight, nccl: &cuda::Communicator, half: Half) {
     flight.queue(|buffers| {
         flight.wait()?;
-        nccl.launch(&flight.stream, |group| match half {
+        nccl.launch(&flight.stream, 0, |group| match half {
             Half::Send => group.send(buffers[0], place(Half::Receive)),
             Half::Receive => group.recv(buffers[0], place(Half::Send)),
         })
@@ -199,14 +199,14 @@ impl Communicator {
         };
         let id = if is_sender { own.id } else { theirs.id };
         let stream = Stream::urgent(device)?;
-        let nccl = cuda::Communicator::join(nccl, device, id, (place(half), 2), is_abandoned)?;
+        let nccl = cuda::Communicator::join(nccl, device, id, (place(half), 2), 1, is_abandoned)?;
         let nccl = Arc::new(Disposable::new(nccl));
         Ok(Standing::Joined(Pair { nccl, stream, load: Load::default(), followed: 0 }))
     }
 }
 
 impl DeviceContext {
-    /// Launches a message whose other end has, once the `earlier` ones of that kind have been launched.
+    /// Launches a message whose other end has, once the `earlier` ones of that kind have ended.
     pub(super) async fn follow_pair(
         self: &Arc<Self>,
         posted: &Posted<'_>,
@@ -226,12 +226,14 @@ impl DeviceContext {
         };
         let unfinished =
             Unfinished::new(InFlight { context: self.clone(), flight: flight.clone() });
+        // This thread may block in the driver, so no gate may need it. No stream follows the message.
+        flight.let_go();
         queue(&flight, &nccl, half);
+        serve(posted, &flight, &nccl, (half, region.bytes), pace).await?;
+        unfinished.confirm();
         if let Some(pair) = lock(&self.pairs).pair(peer, half) {
             pair.followed = earlier.wrapping_add(1);
         }
-        serve(posted, &flight, &nccl, (half, region.bytes), pace).await?;
-        unfinished.confirm();
         Ok(())
     }
 }

@@ -7,7 +7,11 @@ use crate::{
     table::Memory,
 };
 use std::time::Duration;
-use tierce::{DeviceSlice, HeterParallelContext, ReduceOp::Sum, Result};
+use tierce::{
+    DeviceSlice, HeterParallelContext,
+    ReduceOp::{Max, Sum},
+    Result,
+};
 
 const LATE: Duration = Duration::from_millis(1500);
 
@@ -118,6 +122,37 @@ fn chunks_cross_the_network_while_later_ones_are_still_on_the_device() {
     });
     if !needs_mock() {
         Machine::new().runs(&job.with("MOCK_GPU_LATE", "to_host:8")).succeeds();
+    }
+}
+
+#[test]
+fn between_nodes_a_call_overlaps_the_one_before_it_unless_they_share_memory() {
+    let job = Job::of(|ctx| {
+        let [slow, quick] = [Computed::on(&ctx)?, Computed::on(&ctx)?];
+        let hold = |compute: &Computed| compute.hold(input::<i32>(ctx.rank(), 100_000));
+        ctx.all_reduce(&mut hold(&quick)?, Sum)?;
+        let [first, second, shared] = [hold(&slow)?, hold(&quick)?, hold(&quick)?];
+        ctx.synchronize_compute(&quick.0)?;
+        let received = || ctx.counters().iter().map(|peer| peer.received).sum::<u64>();
+
+        let before = received();
+        let release = slow.stall();
+        let [first, second] = [first, second].map(|data| ctx.start_all_reduce(data, Sum));
+        eventually("the second call's chunks", || (received() > before + 100_000).then_some(()));
+        release();
+        check(&ctx, &first.wait()?)?;
+        check(&ctx, &second.wait()?)?;
+
+        slow.busy_for(LATE / 5);
+        let sums = ctx.start_all_reduce(slow.alias(&shared), Sum);
+        let copies = ctx.start_broadcast(quick.alias(&shared), 0);
+        let mut result = DeviceSlice::zeros(&quick.0, shared.len())?;
+        ctx.all_reduce_into(&quick.alias(&shared), &mut result, Max)?;
+        drop((sums.wait()?, copies.wait()?));
+        check(&ctx, &result)
+    });
+    for ranks in [&[1, 1][..], &[2, 2]] {
+        succeeds_each_way(&job.on(ranks));
     }
 }
 
