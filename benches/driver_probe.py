@@ -99,7 +99,9 @@ class Probe:
         def work() -> None:
             for stream in waiting:
                 for _ in range(1 + operations):
-                    call("cuLaunchKernel", self.kernel, 1, 1, 1, 1, 1, 1, 0, stream, arguments, None)
+                    call(
+                        "cuLaunchKernel", self.kernel, 1, 1, 1, 1, 1, 1, 0, stream, arguments, None
+                    )
             call("cuMemsetD8Async", memory, 0, c_size_t(4), other)
             call("cuStreamSynchronize", other)
 

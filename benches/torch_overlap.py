@@ -79,7 +79,8 @@ def time_the_host(backend: str, group: Any, mib: int, compute: Compute) -> None:
     loss = torch.zeros(1, device="cuda")
 
     def earlier_wait() -> None:
-        for work in [dist.all_reduce(tensor, group=group, async_op=True) for tensor in (own, other)]:
+        works = [dist.all_reduce(tensor, group=group, async_op=True) for tensor in (own, other)]
+        for work in works:
             work.wait()
 
     def messages() -> None:

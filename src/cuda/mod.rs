@@ -21,7 +21,6 @@ mod memory;
 mod nccl;
 mod slice;
 mod span;
-mod staging;
 mod stream;
 
 pub(crate) use bounce::{BounceBuffer, BounceBuffers};
@@ -39,6 +38,5 @@ pub(crate) use nccl::{Communicator, Group, Math, Nccl, UniqueId};
 pub use slice::DeviceSlice;
 pub(crate) use slice::Region;
 pub(crate) use span::Span;
-pub(crate) use staging::StagingBuffer;
 pub use stream::Stream;
 pub(crate) use stream::{CAPTURING, Event};

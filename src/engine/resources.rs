@@ -1,14 +1,18 @@
 //! What all the contexts of one job share in this process.
 
 use super::{device::Backlog, messages::Table, workspace::Workspaces};
-use crate::{control::Job, cuda::BounceBuffers, sync::lock};
+use crate::{
+    control::Job,
+    cuda::{BounceBuffers, Disposable},
+    sync::lock,
+};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 pub(super) struct Resources {
     pub job: Arc<Job>,
     pub workspaces: Workspaces,
     pub backlog: Arc<Backlog>,
-    pub bounce_buffers: BounceBuffers,
+    pub bounce_buffers: Disposable<BounceBuffers>,
     /// Its lock comes before that of any link.
     messages: Mutex<Table>,
 }
@@ -20,7 +24,7 @@ impl Resources {
             job,
             workspaces: Workspaces::default(),
             backlog: Arc::default(),
-            bounce_buffers: BounceBuffers::default(),
+            bounce_buffers: Disposable::new(BounceBuffers::default()),
         }
     }
 

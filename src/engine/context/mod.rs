@@ -261,9 +261,10 @@ impl Context {
 
     /// Waits for the calls that were started. It must come before the context is dropped.
     pub(crate) fn close(&self) {
-        // A waker or a buffer's owner is dropping it, on a thread that those calls need. So another
-        // thread waits for them. If none can start, the context is leaked.
-        if IS_IN_CALLBACK.get() && self.has_open(&Class::ALL) {
+        // A waker or a buffer's owner is dropping it, on a thread that those calls need, and that must
+        // not wait for a GPU. So another thread waits. If none can start, the context is leaked.
+        let has_device = self.communicator.opened_device().is_some();
+        if IS_IN_CALLBACK.get() && (has_device || self.has_open(&Class::ALL)) {
             self.abort_if_panicking();
             let context = ManuallyDrop::new(self.clone());
             let close = move || ManuallyDrop::into_inner(context).close();

@@ -54,15 +54,9 @@ impl Bouncer<'_> {
         let mut bounce = self.prepare(region, Half::Send).await?;
         let loan = Loan::new([region], &[&bounce.stream]);
         for (start, stretch) in stretches(&loan) {
-            let mut staging = bounce.memory.begin();
-            staging.download(
-                &bounce.stream,
-                stretch,
-                [(0..stretch.bytes, 0)].into_iter(),
-                stretch.bytes,
-            )?;
-            self.wait(|| staging.has_landed(stretch.bytes)).await?;
-            self.posted.send(start, staging.lend().1).await;
+            bounce.download(stretch)?;
+            self.wait(|| bounce.is_idle()).await?;
+            self.posted.send(start, bounce.lend(stretch.bytes)).await;
         }
         loan.end();
         self.pool.put_back(bounce);
@@ -73,13 +67,9 @@ impl Bouncer<'_> {
         let mut bounce = self.prepare(region, Half::Receive).await?;
         let loan = Loan::new([region], &[&bounce.stream]);
         for (start, stretch) in stretches(&loan) {
-            let mut staging = bounce.memory.begin();
-            staging.claim(stretch.bytes);
-            self.wait(|| staging.has_landed(stretch.bytes)).await?;
-            self.posted.receive(start, staging.lend().1).await;
-            let whole = [(0..stretch.bytes, 0)].into_iter();
-            let uploaded = staging.upload(&bounce.stream, stretch, whole, stretch.bytes)?;
-            self.wait(|| uploaded.is_complete()).await?;
+            self.posted.receive(start, bounce.lend(stretch.bytes)).await;
+            bounce.upload(stretch)?;
+            self.wait(|| bounce.is_idle()).await?;
         }
         loan.end();
         self.pool.put_back(bounce);

@@ -147,13 +147,14 @@ impl Watch {
                 self.flight.hold();
             }
             let signals = self.flight.signals();
+            let is_in_replay = signals % 2 == 1;
             if std::mem::replace(&mut self.signals, signals) != signals {
                 self.since = Instant::now();
             }
-            if signals % 2 == 0 && is_closing {
+            if !is_in_replay && is_closing {
                 return;
             }
-            if signals % 2 == 1 {
+            if is_in_replay {
                 if let Some(error) = failure {
                     return self.context.conclude(&self.flight, Some(&error));
                 }

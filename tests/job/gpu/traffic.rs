@@ -2,7 +2,7 @@
 
 use super::{Computed, Machine, mock_count, needs_mock};
 use crate::{
-    harness::{Job, given},
+    harness::{Job, eventually, given},
     table::Memory,
 };
 use std::ffi::CStr;
@@ -59,6 +59,45 @@ fn a_buffer_crosses_a_nodes_pcie_once_each_way_in_at_most_four_launches() {
         // Four nodes of eight take too long for every run.
         let layout = if given("TEST_WIDE").is_empty() { &[2, 2][..] } else { &[8; 4] };
         print!("{}", Machine::new().runs(&job.on(layout)).succeeds()[0]);
+    }
+}
+
+#[test]
+fn any_number_of_messages_in_flight_pin_only_so_much() {
+    let job = Job::of(|ctx| {
+        let memory = Computed::on(&ctx)?;
+        let hold = |tag| memory.hold(vec![tag * (1 - ctx.rank() as i32); 1000]);
+        let buffers = (0..40).map(hold).collect::<Result<Vec<_>>>()?;
+        let start = |(data, tag)| match ctx.rank() {
+            0 => Box::new({
+                let pending = ctx.start_send_tagged(data, 1, tag);
+                || pending.wait()
+            }) as Box<dyn FnOnce() -> _>,
+            _ => Box::new({
+                let pending = ctx.start_recv_tagged(data, 0, tag);
+                || pending.wait().map(|(data, _)| data)
+            }),
+        };
+        // Every receive holds its buffer until the sender's data are ready.
+        let release = (ctx.rank() == 0).then(|| memory.stall());
+        let waits: Vec<_> = buffers.into_iter().zip(0..).map(start).collect();
+        if ctx.rank() == 1 {
+            eventually("all receives", || {
+                (mock_count(c"cuStreamCreateWithPriority") > 40).then_some(())
+            });
+        }
+        ctx.barrier()?;
+        if let Some(release) = release {
+            release();
+        }
+        for (wait, tag) in waits.into_iter().zip(0..) {
+            assert!(wait()?.to_vec()? == [tag; 1000]);
+        }
+        assert!(mock_count(c"bytes pinned") < 17 << 20);
+        Ok(())
+    });
+    if !needs_mock() {
+        Machine::new().runs(&job.on(&[1, 1])).succeeds();
     }
 }
 
