@@ -112,7 +112,7 @@ impl DeviceWork {
 
     /// Whether its streams keep it in order, so that its proxy may run beside those of earlier calls.
     pub fn is_queued(&self) -> bool {
-        self.call().is_some_and(|call| call.routes.get().is_some())
+        self.call().is_some_and(|call| call.may_be_queued())
     }
 
     /// Gives it its place among the process's launches, as it gets its number.
