@@ -143,7 +143,7 @@ def main(mib: int, backends: list[str]) -> None:
     compute = Compute()
     layers = nn.Sequential(*(Layer(mib, compute) for _ in range(LAYERS)))
     for backend in backends:
-        group = dist.new_group(backend=backend)
+        group: Any = dist.new_group(backend=backend)
         ddp = DistributedDataParallel(
             copy.deepcopy(layers), process_group=group, bucket_cap_mb=mib, init_sync=False
         )

@@ -19,14 +19,14 @@ pub(super) struct Tenant {
     pub stream: usize,
 }
 
-struct Block<T> {
+struct Block<T: ?Sized> {
     range: Range<usize>,
     tenant: Tenant,
     /// The block is free once this is gone.
     user: Weak<T>,
 }
 
-pub(super) struct Arena<T> {
+pub(super) struct Arena<T: ?Sized> {
     /// No block crosses from one into the next, and a context keeps to one of its own if it can. So as
     /// many contexts as there are lanes never wait for each other.
     lanes: Vec<Range<usize>>,
@@ -38,7 +38,7 @@ fn overlap(first: &Range<usize>, second: &Range<usize>) -> bool {
     first.start.max(second.start) < first.end.min(second.end)
 }
 
-impl<T> Arena<T> {
+impl<T: ?Sized> Arena<T> {
     pub fn new(range: Range<usize>, lanes: usize) -> Self {
         let each = range.len() / lanes;
         Self {

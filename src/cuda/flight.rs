@@ -8,6 +8,7 @@ use super::{
     arena::{Arena, Tenant},
     counters::{Counters, RANGE},
     driver::failure,
+    gpu::User,
 };
 use crate::{
     error::{Error, Result},
@@ -172,6 +173,10 @@ impl Flight {
         unsafe { self.gpu.kernels.meet(stream, self.counters(), signals, self.origin + releases) }
     }
 
+    fn as_user(self: &Arc<Self>) -> Arc<User> {
+        self.clone()
+    }
+
     fn tenant(&self, context: &Stream) -> Tenant {
         Tenant { context: context.as_raw().addr(), stream: self.stream.as_raw().addr() }
     }
@@ -190,7 +195,11 @@ impl Flight {
 
     /// The same for a message. Returns false if there is none free.
     pub fn try_take_pinned(self: &Arc<Self>, bytes: usize) -> bool {
-        let range = lock(&self.gpu.for_messages).try_take(bytes, self.tenant(&self.stream), self);
+        let range = lock(&self.gpu.for_messages).try_take(
+            bytes,
+            self.tenant(&self.stream),
+            &self.as_user(),
+        );
         range.is_some_and(|range| self.pinned.set(range).is_ok())
     }
 
@@ -200,15 +209,18 @@ impl Flight {
 
     fn take(
         self: &Arc<Self>,
-        arena: &Mutex<Arena<Self>>,
+        arena: &Mutex<Arena<User>>,
         context: &Stream,
         bytes: usize,
     ) -> Result<Range<usize>> {
         if bytes == 0 {
             return Ok(0..0);
         }
-        let (range, earlier) = lock(arena).take(bytes, self.tenant(context), self);
-        earlier.iter().try_for_each(|flight| flight.precede(&self.stream))?;
+        let (range, earlier) = lock(arena).take(bytes, self.tenant(context), &self.as_user());
+        earlier
+            .iter()
+            .filter_map(|user| user.downcast_ref::<Self>())
+            .try_for_each(|flight| flight.precede(&self.stream))?;
         Ok(range)
     }
 }

@@ -3,11 +3,12 @@
 //! All of it is made before the first call, since allocating can wait for a kernel that waits.
 
 use super::{
-    Allocation, Device, Disposable, Flight, Kernels, Stream, arena::Arena, counters::CounterTable,
+    Allocation, Device, Disposable, Kernels, Stream, arena::Arena, counters::CounterTable,
     memory::Pinned,
 };
 use crate::{error::Result, sync::lock, topology::ROUND_BYTES};
 use std::{
+    any::Any,
     sync::{Arc, Mutex, Weak},
     time::{Duration, Instant},
 };
@@ -21,6 +22,8 @@ const INDEPENDENT_CALLS: usize = 2;
 const MESSAGES_PINNED_BYTES: usize = 32 * MIB;
 const PROBE_PATIENCE: Duration = Duration::from_secs(2);
 
+/// Whoever holds a block of working memory.
+pub(super) type User = dyn Any + Send + Sync;
 pub(crate) type SharedGpu = Arc<Disposable<Gpu>>;
 
 pub(crate) struct Gpu {
@@ -28,10 +31,10 @@ pub(crate) struct Gpu {
     pub(super) counters: CounterTable,
     pub(super) pinned: Pinned,
     pub(super) scratch: Allocation,
-    pub(super) for_collectives: Mutex<Arena<Flight>>,
+    pub(super) for_collectives: Mutex<Arena<User>>,
     /// A message may wait for hours, so no collective may ever wait for its memory.
-    pub(super) for_messages: Mutex<Arena<Flight>>,
-    pub(super) for_scratch: Mutex<Arena<Flight>>,
+    pub(super) for_messages: Mutex<Arena<User>>,
+    pub(super) for_scratch: Mutex<Arena<User>>,
     /// Whether a kernel can wait for the host. If not, the thread that queues a call waits in its place.
     pub can_wait: bool,
 }

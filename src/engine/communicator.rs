@@ -1,10 +1,10 @@
 //! All that the calls of one context share, on whichever thread they run.
 
 use super::{
+    callbacks::IS_IN_CALLBACK,
     device::{DeviceBinding, DeviceContext},
     estimator::Estimator,
     resources::Resources,
-    started::IS_IN_CALLBACK,
     turns::Turns,
 };
 use crate::{

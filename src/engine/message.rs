@@ -9,6 +9,7 @@ use super::{
         Exchange, Failure, Label, Posted, Reached, Receive, Send, Table, Transfer, TransferId,
     },
     poll::{poll, retry},
+    summary::Summary,
     supervision::{Limit, Supervisor},
 };
 use crate::{
@@ -27,17 +28,6 @@ use std::{
     task::Poll,
     time::{Duration, Instant},
 };
-
-/// What the counters and the timeline hear of a message once it has ended.
-#[derive(Clone, Copy)]
-pub(crate) struct Summary {
-    pub title: &'static str,
-    is_started: bool,
-    pub sent: Option<(Rank, Label)>,
-    /// The rank is missing for a receive from any.
-    pub received: Option<(Option<Rank>, Label)>,
-    start: Option<Instant>,
-}
 
 impl Communicator {
     /// Checks a message's arguments. A send and a receive together are both valid, or neither is made.

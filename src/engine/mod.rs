@@ -5,6 +5,7 @@
 
 mod average;
 mod call;
+mod callbacks;
 mod collective;
 mod communicator;
 mod completion;
@@ -28,6 +29,7 @@ mod simulation;
 mod speed_tests;
 mod started;
 mod started_messages;
+mod summary;
 mod supervision;
 mod survey;
 #[cfg(test)]

@@ -4,13 +4,14 @@
 //! progress at once, so that one's bytes fill the link while another waits for its latency.
 
 use super::{
+    callbacks::shielded,
     collective::Turn,
     completion::Outcome,
     device::{Carrier, DeviceWork},
-    message::Summary,
     messages::{Posted, TransferId},
     poll::poll,
-    started::{Ending, OwnedOp, release, shielded},
+    started::{Ending, OwnedOp, release},
+    summary::Summary,
 };
 use crate::{
     control::Settlement,

@@ -1,17 +1,13 @@
 //! A call that runs while its program goes on.
 
 use super::{
+    callbacks::shielded,
     communicator::Communicator,
     completion::{Completion, Outcome},
     device::InFlight,
 };
 use crate::op::{Class, Op};
-use std::{
-    any::Any,
-    cell::Cell,
-    panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
-};
+use std::{any::Any, sync::Arc};
 
 /// An [`Op`] with all that it borrows.
 pub(crate) trait OwnedOp: Send {
@@ -36,19 +32,6 @@ pub(super) struct Ending {
     /// For a collective.
     pub number: Option<u64>,
     pub in_flight: Option<InFlight>,
-}
-
-thread_local! {
-    /// Whether the engine is running the program's own code on this thread.
-    pub(super) static IS_IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Runs the program's own code, such as a waker or the drop of a buffer's owner. The panic hook has
-/// told of any panic there, which must not take the other calls of the process with it.
-pub(super) fn shielded(work: impl FnOnce()) {
-    let was_in_callback = IS_IN_CALLBACK.replace(true);
-    let _ = catch_unwind(AssertUnwindSafe(work));
-    IS_IN_CALLBACK.set(was_in_callback);
 }
 
 /// Drops a call that has run, or will not.

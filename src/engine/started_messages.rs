@@ -4,10 +4,10 @@
 
 use super::{
     completion::Outcome,
-    message::Summary,
     messages::TransferId,
     resources::Resources,
     started::{Ending, OwnedOp, release},
+    summary::Summary,
     supervision::Supervisor,
 };
 use crate::{control::Settlement, op::Trouble, sync::lock, transport::Pace};

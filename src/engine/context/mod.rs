@@ -1,8 +1,8 @@
 //! The engine as a front end sees it: it runs an [`Op`], starts one, or queues one on a stream.
 
 use super::{
-    collective::Turn, communicator::Communicator, completion::Outcome, device::DeviceBinding,
-    direct::Reached, messages::Label, poll::poll, resources::Resources, started::IS_IN_CALLBACK,
+    callbacks::IS_IN_CALLBACK, collective::Turn, communicator::Communicator, completion::Outcome,
+    device::DeviceBinding, direct::Reached, messages::Label, poll::poll, resources::Resources,
     started_messages::StartedMessages, worker::Worker,
 };
 use crate::{

@@ -7,10 +7,10 @@ use crate::{
     engine::{
         completion::{Completion, Outcome},
         device::DeviceWork,
-        message::Summary,
         request::{Place, Request},
         schedule::{Submission, Work},
         started::{Ending, OwnedOp, Started, release},
+        summary::Summary,
     },
     net::Origin,
     op::{Class, Op},

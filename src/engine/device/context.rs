@@ -1,15 +1,13 @@
 //! What the calls of one context share on its GPU.
 
 use super::{
-    graphs::Graphs,
-    node::{DeviceInfo, NodeNccl},
-    pairs::Pairs,
-    pipes::Pipe,
+    info::{DeviceInfo, NodeNccl},
+    lines::{Pairs, Pipe},
     tracks::Tracks,
 };
 use crate::{
     control::spawn_background,
-    cuda::{Communicator, Disposable, Flight, Gate, Gpu, Region, SharedGpu, Stream},
+    cuda::{Allocation, Communicator, Disposable, Flight, Gate, Gpu, Region, SharedGpu, Stream},
     engine::poll::retry,
     error::{Error, Result},
     op::Fault,
@@ -27,6 +25,12 @@ use std::{
 };
 
 static OPEN: Mutex<Vec<Weak<DeviceContext>>> = Mutex::new(Vec::new());
+
+/// What all the calls share that it has captured in graphs.
+pub(super) struct Graphs {
+    pub flight: Arc<Flight>,
+    pub scratch: Allocation,
+}
 
 pub(crate) struct DeviceContext {
     pub(super) gpu: SharedGpu,

@@ -2,7 +2,7 @@
 //!
 //! Aborting NCCL waits for the whole device, so none of that may be left waiting for another rank.
 
-use super::{context::DeviceContext, graphs::SETTLING_TIME, node::NodeNccl, pairs::Pair};
+use super::{context::DeviceContext, graphs::SETTLING_TIME, info::NodeNccl, lines::Pair};
 use crate::{control::spawn_background, cuda::Flight, error::Error, sync::lock};
 use std::{
     sync::{Arc, atomic::Ordering::SeqCst, mpsc::channel},

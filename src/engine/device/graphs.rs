@@ -6,7 +6,7 @@
 
 use super::{
     collective::{LaunchMemory, Workload, wants_nccl},
-    context::DeviceContext,
+    context::{DeviceContext, Graphs},
     node::{Arrival, agree_on_launch},
 };
 use crate::{
@@ -31,11 +31,6 @@ const TICK: Duration = Duration::from_millis(20);
 /// left after its last replay is no longer needed by this one's.
 pub(super) const SETTLING_TIME: Duration = Duration::from_secs(1);
 const REPLAY: &str = "a replay of a CUDA graph";
-
-pub(super) struct Graphs {
-    flight: Arc<Flight>,
-    scratch: Allocation,
-}
 
 impl Communicator {
     /// Puts a collective into the graph that its buffers' stream is capturing, on this thread.

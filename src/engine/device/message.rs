@@ -3,28 +3,26 @@
 use super::{
     bounce::Bouncer,
     context::DeviceContext,
+    info::NodeNccl,
     issue::InFlight,
-    node::{NodeNccl, Suspicion},
-    pairs::{self, Standing, may_take_nccl},
-    pipes::{self, Address, Pipe},
+    lines::{Address, Pipe, Standing},
+    pairs::{self, may_take_nccl},
+    pipes,
 };
 use crate::{
-    cuda::{self, DeviceSlice, Flight, HealthCheck, Region, Stream},
+    cuda::{DeviceSlice, Region, Stream},
     engine::{
         communicator::Communicator,
-        message::Summary,
         messages::{Counterpart, Half, NcclUse, Posted},
-        poll::{both, retry},
+        poll::both,
+        summary::Summary,
     },
     op::{Buffers, Fault, Trouble},
     sync::lock,
     topology::Rank,
     transport::Pace,
 };
-use std::{
-    sync::{Arc, MutexGuard},
-    task::Poll,
-};
+use std::sync::{Arc, MutexGuard};
 
 /// For a message whose transfer is lent its bytes, and does not simply have them.
 pub(crate) enum Carrier {
@@ -240,32 +238,4 @@ impl DeviceContext {
             }
         }
     }
-}
-
-/// Waits until a message's stream has given so many signals.
-pub(super) async fn await_signals(
-    flight: &Flight,
-    signals: usize,
-    nccl: Option<&cuda::Communicator>,
-    pace: &Pace,
-) -> Result<(), Fault> {
-    let mut health = HealthCheck::new(&flight.stream);
-    let mut suspicion = None;
-    retry(|| {
-        let have_come = flight.signals() >= signals as u64;
-        flight.check()?;
-        health.poll()?;
-        if suspicion.is_none() {
-            suspicion = nccl.and_then(|nccl| nccl.check().err()).map(Suspicion::new);
-        }
-        if let Some(suspicion) = &suspicion {
-            suspicion.check()?;
-        } else if have_come {
-            pace.note_activity();
-            return Poll::Ready(Ok(()));
-        }
-        pace.retry_soon();
-        Poll::Pending
-    })
-    .await
 }

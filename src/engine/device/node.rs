@@ -1,18 +1,16 @@
 //! A node's ranks agree, through shared memory, on whether they use NCCL, and on each launch.
 
-use super::context::DeviceContext;
+use super::{context::DeviceContext, info::obstacle};
 use crate::{
-    cuda::{Communicator, Device, Disposable, Nccl, UniqueId},
+    cuda::{Communicator, Disposable, Nccl, UniqueId},
     engine::poll::retry,
     error::{Error, Result},
     op::{Attempt, Fault, Trouble},
     topology::{LocalRank, Topology},
     transport::Votes,
 };
-use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
-use sha2::{Digest, Sha256};
+use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use std::{
-    collections::HashSet,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
@@ -24,8 +22,6 @@ const LEADER: LocalRank = LocalRank(0);
 /// NCCL may notice that a rank has died before we do, and its error does not say which. So that
 /// error waits this long for the news of a loss.
 const LOSS_DELAY: Duration = Duration::from_secs(2);
-
-pub(super) type NodeNccl = Arc<Disposable<Communicator>>;
 
 /// Sends a frame to every other rank of the node, and lends `read` one as long from each of them.
 async fn exchange_in_node(
@@ -112,31 +108,6 @@ impl Suspicion {
     }
 }
 
-/// What a rank tells its node about its GPU.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct DeviceInfo {
-    bus_id: [u8; 32],
-    /// A hash of `NCCL_HOSTID`. NCCL takes ranks that differ in it for different machines, and so
-    /// lets them share a GPU.
-    host_id: [u8; 32],
-    /// 0 without NCCL.
-    nccl_version: i32,
-}
-
-impl DeviceInfo {
-    pub const NONE: Self = Self { bus_id: [0; _], host_id: [0; _], nccl_version: 0 };
-
-    pub fn of(device: &Device) -> Result<Self> {
-        let host_id = std::env::var_os("NCCL_HOSTID").unwrap_or_default();
-        Ok(Self {
-            bus_id: device.bus_id()?,
-            host_id: Sha256::digest(host_id.as_encoded_bytes()).into(),
-            nccl_version: Nccl::find().map_or(Ok(0), Nccl::version)?,
-        })
-    }
-}
-
 /// Tells a thread that is making a communicator that its call has ended.
 #[derive(Default)]
 pub(super) struct Abandonment(pub Arc<AtomicBool>);
@@ -202,19 +173,5 @@ impl DeviceContext {
                 retry(|| suspicion.poll(channel)).await
             }
         }
-    }
-}
-
-/// Why these ranks cannot share a communicator, if they cannot.
-pub(super) fn obstacle(infos: &[DeviceInfo]) -> Option<&'static str> {
-    let gpus: HashSet<_> = infos.iter().map(|info| (info.host_id, info.bus_id)).collect();
-    if gpus.len() < infos.len() {
-        Some("ranks share a GPU, which NCCL refuses")
-    } else if infos.iter().any(|info| info.nccl_version == 0) {
-        Some("NCCL is missing (libnccl.so.2 is not on LD_LIBRARY_PATH)")
-    } else if infos.iter().any(|info| info.nccl_version != infos[0].nccl_version) {
-        Some("ranks have different versions of NCCL")
-    } else {
-        None
     }
 }

@@ -7,10 +7,11 @@
 
 use super::{
     context::DeviceContext,
+    info::{DeviceInfo, obstacle},
     issue::{InFlight, Unfinished},
-    message::await_signals,
-    node::{Abandonment, DeviceInfo, NodeNccl, obstacle},
-    pipes::{FIXED_OPERATIONS, Load},
+    lines::{FIXED_OPERATIONS, Load, Pair, Standing},
+    node::Abandonment,
+    proxy::await_signals,
 };
 use crate::{
     cuda::{self, Disposable, Flight, Nccl, Region, Stream, UniqueId},
@@ -26,10 +27,7 @@ use crate::{
     transport::Pace,
 };
 use bytemuck::{Pod, Zeroable, bytes_of, bytes_of_mut};
-use std::{
-    collections::HashMap,
-    sync::{Arc, atomic::AtomicBool},
-};
+use std::sync::{Arc, atomic::AtomicBool};
 
 /// A smaller message passes through pinned memory, which needs no communicator.
 const LEAST_BYTES: usize = 256 << 10;
@@ -42,56 +40,6 @@ pub(super) fn may_take_nccl(topology: &Topology, peer: Option<Rank>, label: Labe
     label.bytes >= LEAST_BYTES
         && label.tag == 0
         && peer.map_or(topology.ranks_here().len() > 1, is_neighbour)
-}
-
-pub(super) struct Pair {
-    pub nccl: NodeNccl,
-    pub stream: Stream,
-    load: Load,
-    /// How many messages this end has launched only after they had matched.
-    followed: u32,
-}
-
-pub(super) enum Standing {
-    Joining,
-    /// NCCL is missing, or the two share a GPU.
-    Refused,
-    Joined(Pair),
-}
-
-#[derive(Default)]
-pub(super) struct Pairs {
-    pub standings: HashMap<(Rank, Half), Standing>,
-    /// The open messages that have not launched, and may have to. No later one can launch before them.
-    pub undecided: Vec<(Option<Rank>, Half)>,
-}
-
-impl Pairs {
-    pub fn joined(&self) -> impl Iterator<Item = &Pair> {
-        self.standings.values().filter_map(Standing::pair)
-    }
-
-    fn pair(&mut self, peer: Rank, half: Half) -> Option<&mut Pair> {
-        match self.standings.get_mut(&(peer, half))? {
-            Standing::Joined(pair) => Some(pair),
-            Standing::Joining | Standing::Refused => None,
-        }
-    }
-
-    /// The pair, if a message that is issued now may launch at once.
-    pub fn ready(&mut self, peer: Rank, half: Half) -> Option<&mut Pair> {
-        let is_ahead = |&(other, its): &(Option<Rank>, Half)| {
-            its == half && other.is_none_or(|other| other == peer)
-        };
-        let is_next = !self.undecided.iter().any(is_ahead);
-        self.pair(peer, half).filter(|pair| is_next && pair.load.has_room_for(FIXED_OPERATIONS))
-    }
-}
-
-impl Standing {
-    fn pair(&self) -> Option<&Pair> {
-        if let Self::Joined(pair) = self { Some(pair) } else { None }
-    }
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -3,25 +3,23 @@
 //! Those with one peer, direction and tag match in their order. They make a pipe: they share a stream
 //! and two slots of pinned memory, and no message waits behind another pipe's.
 
-use super::{context::DeviceContext, message::await_signals};
+use super::{
+    context::DeviceContext,
+    lines::{Address, FIXED_OPERATIONS, Load, Pipe},
+    proxy::await_signals,
+};
 use crate::{
     cuda::{Flight, Region, Stream},
     engine::messages::{Half, Posted},
     op::Fault,
-    topology::Rank,
     transport::Pace,
 };
 use std::{
     ops::Range,
-    sync::{Arc, LazyLock, Weak},
+    sync::{Arc, LazyLock},
 };
 
 const SLOT_BYTES: usize = 1 << 20;
-/// A launch blocks once its stream holds about twice as many, and a message may wait for hours.
-const MAX_OPERATIONS: usize = 512;
-/// What a message queues besides its data: a wait for its buffer, two gates and an event.
-pub(super) const FIXED_OPERATIONS: usize = 4;
-
 /// The driver has so many queues, and a stream that waits holds up the others in its queue. Two are
 /// left for the compute and the collectives.
 static MAX_PIPES: LazyLock<usize> = LazyLock::new(|| {
@@ -33,38 +31,6 @@ static MAX_PIPES: LazyLock<usize> = LazyLock::new(|| {
 /// Whether the driver has a queue to spare for any message.
 pub(super) fn may_queue() -> bool {
     *MAX_PIPES > 0
-}
-
-/// The messages in flight on a stream, each with the operations that it has there.
-#[derive(Default)]
-pub(super) struct Load(Vec<(Weak<Flight>, usize)>);
-
-impl Load {
-    fn operations(&self) -> usize {
-        self.0.iter().filter(|(flight, _)| flight.strong_count() > 0).map(|(_, count)| count).sum()
-    }
-
-    pub fn has_room_for(&self, operations: usize) -> bool {
-        self.operations() + operations <= MAX_OPERATIONS
-    }
-
-    pub fn add(&mut self, flight: &Arc<Flight>, operations: usize) {
-        self.0.retain(|(flight, _)| flight.strong_count() > 0);
-        self.0.push((Arc::downgrade(flight), operations));
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct Address {
-    pub peer: Rank,
-    pub tag: u64,
-    pub half: Half,
-}
-
-pub(super) struct Pipe {
-    address: Address,
-    pub stream: Stream,
-    load: Load,
 }
 
 /// Each stretch of a message, and the slot that it passes through.

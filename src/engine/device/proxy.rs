@@ -1,11 +1,11 @@
-//! The network thread's side of the points at which a collective's stream meets the host.
+//! The network thread's side of the points at which a call's stream meets the host.
 
 use super::node::{Suspicion, node_barrier};
 use crate::{
     cuda::{Communicator, Flight, HealthCheck},
     engine::poll::retry,
     op::{Attempt, Fault},
-    transport::Votes,
+    transport::{Pace, Votes},
 };
 use std::task::Poll;
 
@@ -71,4 +71,32 @@ impl<'a, C: Votes> Proxy<'a, C> {
         retry(|| self.poll_signal()).await?;
         if self.nccl.is_some() { node_barrier(self.channel).await } else { Ok(()) }
     }
+}
+
+/// Waits until a message's stream has given so many signals.
+pub(super) async fn await_signals(
+    flight: &Flight,
+    signals: usize,
+    nccl: Option<&Communicator>,
+    pace: &Pace,
+) -> Result<(), Fault> {
+    let mut health = HealthCheck::new(&flight.stream);
+    let mut suspicion = None;
+    retry(|| {
+        let have_come = flight.signals() >= signals as u64;
+        flight.check()?;
+        health.poll()?;
+        if suspicion.is_none() {
+            suspicion = nccl.and_then(|nccl| nccl.check().err()).map(Suspicion::new);
+        }
+        if let Some(suspicion) = &suspicion {
+            suspicion.check()?;
+        } else if have_come {
+            pace.note_activity();
+            return Poll::Ready(Ok(()));
+        }
+        pace.retry_soon();
+        Poll::Pending
+    })
+    .await
 }

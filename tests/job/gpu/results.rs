@@ -281,7 +281,7 @@ fn the_wire_formats_on_a_device_give_the_hosts_bits() {
         for (wire, len) in [(Wire::Bf16, 70_001), (Wire::Int8, 70_001), (Wire::Int8, 600_018)] {
             let mut rng = fastrand::Rng::with_seed(len as u64);
             let mut value = |i: usize| match ctx.rank() {
-                0 if i / 1000 % 2 == 0 => f32::from_bits(rng.u32(..)),
+                0 if i % 2000 < 1000 => f32::from_bits(rng.u32(..)),
                 0 => [f32::INFINITY, f32::NEG_INFINITY, 1e-42]
                     .get(i % 500)
                     .map_or(rng.f32() - 0.5, |&x| x),
