@@ -88,6 +88,8 @@ impl Communicator {
         let context =
             self.device_context(stream).ok().filter(|open| is_own && open.gpu.can_wait)?;
 
+        // The driver may block, which it must not do while an abort needs the pairs.
+        region.mark();
         let mut order = lock(&context.pipes);
         let mut pairs = lock(&context.pairs);
         let is_refused = matches!(pairs.standings.get(&(peer, half)), Some(Standing::Refused));
