@@ -233,4 +233,15 @@ int ncclBcast(Address data, size_t count, int type, int root, ON) ADD(BROADCAST,
 int ncclAllGather(Address from, Address to, size_t count, int type, ON) ADD(ALL_GATHER, from, to, 0, 0)
 int ncclSend(Address from, size_t count, int type, int peer, ON) ADD(SEND, from, 0, 0, peer)
 int ncclRecv(Address to, size_t count, int type, int peer, ON) ADD(RECV, 0, to, 0, peer)
+
+// PyTorch's own backend calls this, from NCCL 2.28 on.
+int ncclAlltoAll(Address from, Address to, size_t count, int type, ON) {
+    ncclGroupStart();
+    for (int peer = 0; peer < (*communicator)->ranks; ++peer) {
+        const size_t offset = peer * count * SIZES[type];
+        ncclSend(from + offset, count, type, peer, communicator, stream);
+        ncclRecv(to + offset, count, type, peer, communicator, stream);
+    }
+    return ncclGroupEnd();
+}
 }

@@ -11,6 +11,8 @@
 using std::string;
 using std::to_string;
 
+constexpr int MEAN = 4, FLOAT = 7;
+
 void put(const string& path, const string& bytes) {
     std::ofstream(path + "~") << bytes;
     require(rename((path + "~").c_str(), path.c_str()) == 0, "MOCK_GPU_FOLDER can be written");
@@ -32,13 +34,13 @@ static void combine(char* total, const char* part, size_t bytes, int op, Read re
         memcpy(&x, total + at, sizeof x), memcpy(&y, part + at, sizeof y);
         const auto a = read(x), b = read(y);
         // The real one may drop a NaN, so this one does.
-        x = write(op == 0 ? a + b : op == 1 ? a * b : op == 2 ? (a > b ? a : b) : (a < b ? a : b));
+        x = write(op == 0 || op == MEAN ? a + b : op == 1 ? a * b : op == 2 ? (a > b ? a : b) : (a < b ? a : b));
         memcpy(total + at, &x, sizeof x);
     }
 }
 
 static void combine(char* total, const char* part, const Operation& o) {
-    require(o.op < 4, "the operation is one that tierce uses");
+    require(o.op < MEAN || (o.op == MEAN && o.type == FLOAT), "the operation is one that tierce or FSDP2 uses");
     const auto same = [](auto x) { return x; };
     const auto from_bf16 = [](uint16_t x) { return __uint_as_float(unsigned(x) << 16); };
     const auto to_bf16 = [](float x) { return (__float_as_uint(x) + 0x7fff + (__float_as_uint(x) >> 16 & 1)) >> 16; };
@@ -65,6 +67,7 @@ static void finish(const State& state, const Operation& o, const std::vector<con
         else if (rank == state.ranks - 1) memcpy(to, parts[rank] + offset, o.bytes);
         else combine(to, parts[rank] + offset, o);
     }
+    for (size_t i = 0; o.op == MEAN && i < o.bytes / sizeof(float); ++i) ((float*)to)[i] /= state.ranks;
 }
 
 static string title(const Operation& o) {
