@@ -2,7 +2,7 @@
 
 use super::context::HeterParallelContext;
 use crate::{
-    cuda::{DeviceSlice, Stream},
+    cuda::{DeviceSlice, Region, Stream},
     element::{Element, Reduction},
     engine::Request,
     error::Result,
@@ -73,8 +73,8 @@ impl fmt::Debug for Queued {
 /// until the other ranks have heard of that.
 impl OnStream<'_> {
     fn collective(self, kind: Kind, buffers: Buffers) -> Result<Queued> {
-        let mut streams: Vec<_> = buffers.regions().map(|region| region.stream.clone()).collect();
-        streams.dedup_by_key(|stream| stream.as_raw());
+        let regions = Region::one_per_stream(buffers.regions());
+        let streams: Vec<_> = regions.map(|region| region.stream.clone()).collect();
         let request = self.0.inner.queue_collective(Op { kind: &kind, buffers, timeout: None })?;
         Queued(request.into_iter().collect()).before(&streams)
     }

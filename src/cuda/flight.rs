@@ -68,7 +68,7 @@ impl Flight {
         }))
     }
 
-    /// In that case, this waits for one of them to end.
+    /// If too many calls are in flight, this waits for one of them to end.
     pub fn new(gpu: &SharedGpu, stream: &Stream) -> Arc<Self> {
         loop {
             match Self::try_new(gpu, stream) {
@@ -80,9 +80,7 @@ impl Flight {
 
     /// Takes the call's buffers, as they will be after what their streams have queued so far.
     pub fn borrow(&self, buffers: Vec<Region>) -> Result<()> {
-        let mut distinct: Vec<_> = buffers.iter().collect();
-        distinct.dedup_by_key(|buffer| buffer.stream.as_raw());
-        let marks = distinct.into_iter().map(|buffer| {
+        let marks = Region::one_per_stream(&buffers).map(|buffer| {
             buffer.take_mark().unwrap_or_else(|| buffer.stream.mark()).map(Disposable::new)
         });
         *lock(&self.readiness) = marks.collect::<Result<_>>()?;
@@ -93,12 +91,6 @@ impl Flight {
     fn counters(&self) -> &Counters {
         self.gpu.counters.pair(self.pair)
     }
-}
-
-fn distinct_streams(buffers: &[Region]) -> impl Iterator<Item = &Stream> {
-    let mut streams: Vec<_> = buffers.iter().map(|buffer| &buffer.stream).collect();
-    streams.dedup_by_key(|stream| stream.as_raw());
-    streams.into_iter()
 }
 
 /// For the thread that queues the call.
@@ -292,8 +284,9 @@ impl Flight {
         self.end.wait();
         lock(&self.readiness).clear();
         let buffers = self.return_buffers();
+        let streams = Region::one_per_stream(&buffers).map(|buffer| &buffer.stream);
         // A wait for work from outside a capture would break it.
-        for stream in distinct_streams(&buffers).filter(|s| !s.is_capturing().unwrap_or(false)) {
+        for stream in streams.filter(|s| !s.is_capturing().unwrap_or(false)) {
             let _ = self.precede(stream);
         }
     }

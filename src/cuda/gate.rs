@@ -40,8 +40,8 @@ struct Process {
 static PROCESS: Mutex<Process> = Mutex::new(Process { acknowledged: 0, followed: 0, issued: 0 });
 static CHANGED: Condvar = Condvar::new();
 
-/// What stops a context's kernels after a failure. It is told from which of the process's calls on
-/// their buffers may hold the failed ones' output, and calls the function once the kernels are told.
+/// Stops a context's kernels after a failure. Its first argument is the number of the first call in the
+/// process that may read a failed call's output. It calls the second once the abort has begun.
 type Stop = Box<dyn FnOnce(Option<u64>, &dyn Fn()) + Send>;
 
 /// A context has one, which knows all its calls on the device that have not been confirmed.

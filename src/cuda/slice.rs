@@ -38,6 +38,17 @@ fn shared(owner: impl Any + Send + Sync) -> Owner {
 }
 
 impl Region {
+    /// The first of each run of regions that share a stream.
+    pub(crate) fn one_per_stream<'a>(
+        regions: impl IntoIterator<Item = &'a Self>,
+    ) -> impl Iterator<Item = &'a Self> {
+        let mut previous = None;
+        regions.into_iter().filter(move |region| {
+            let stream = region.stream.as_raw();
+            previous.replace(stream) != Some(stream)
+        })
+    }
+
     /// For work on the region's own stream, which its next user follows.
     pub(crate) fn span(&self) -> Span<'_> {
         // SAFETY: memory is freed only after the work on its stream, by the driver or by its owner.

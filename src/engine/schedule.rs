@@ -61,7 +61,7 @@ impl Company {
     fn of(work: &mut Work) -> Self {
         match work {
             Work::OnHost(op) => Footprint::of(op.op().buffers).map_or(Self::Alone, Self::Host),
-            Work::OnDevice(work) if work.is_queued() => Self::Queued,
+            Work::OnDevice(work) if work.may_be_queued() => Self::Queued,
             Work::OnDevice(_) | Work::Message(..) => Self::Alone,
         }
     }

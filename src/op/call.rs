@@ -1,6 +1,6 @@
 //! The value that every front end builds.
 
-use super::{BufferList, BufferMut, Collective, Input, Output};
+use super::{BufferList, BufferMut, Collective, Input, Output, Task};
 use crate::{
     cuda::Region,
     element::{DType, Element, Reduction},
@@ -161,11 +161,16 @@ impl<'a> Buffers<'a> {
             || self.list.is_some() && self.regions().next().is_some()
     }
 
-    /// Whether the stream of any is capturing a CUDA graph.
+    /// Whether any buffer's stream is capturing a CUDA graph.
     pub(crate) fn is_capturing(&self) -> Result<bool> {
-        let mut streams: Vec<_> = self.regions().map(|region| &region.stream).collect();
-        streams.dedup_by_key(|stream| stream.as_raw());
-        streams.into_iter().try_fold(false, |found, stream| Ok(found || stream.is_capturing()?))
+        Region::one_per_stream(self.regions())
+            .try_fold(false, |found, region| Ok(found || region.stream.is_capturing()?))
+    }
+
+    /// Drops the buffers that this rank has no use for, such as a gather's output off the root.
+    pub(crate) fn drop_unused(&mut self, task: &Task) {
+        self.input.take_if(|input| input.bytes > task.input.total());
+        self.output.take_if(|output| output.bytes > task.output.total());
     }
 
     /// The input and the output in host memory. One that is missing or on a device is empty.

@@ -11,7 +11,7 @@ pub(crate) struct DeviceBinding {
     chosen: Option<usize>,
     local_rank: usize,
     stream: Mutex<Option<Stream>>,
-    /// Whether the program may have put work of its own on the stream, or waits.
+    /// Whether the program has been given the stream, or has made it wait for one of its own.
     pub is_exposed: AtomicBool,
 }
 

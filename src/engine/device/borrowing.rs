@@ -41,8 +41,7 @@ impl Communicator {
         let number = channel.signature.number;
         until(|| self.turns.has_come(number)).await;
 
-        buffers.input.take_if(|input| input.bytes > task.input.total());
-        buffers.output.take_if(|output| output.bytes > task.output.total());
+        buffers.drop_unused(task);
         let contents: Vec<_> = buffers.each().map(|buffer| buffer.host.to_vec()).collect();
         let workload = Workload::of_copies(task, buffers);
         let own = context.clone();

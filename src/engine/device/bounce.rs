@@ -21,12 +21,9 @@ pub(super) struct Bouncer<'a> {
 
 /// Each stretch of the message, and where it starts.
 fn stretches<'a>(loan: &'a Loan) -> impl Iterator<Item = (usize, Span<'a>)> {
-    loan.spans().flat_map(|span| {
-        let starts = (0..span.bytes).step_by(BounceBuffer::BYTES);
-        starts.map(move |start| {
-            (start, span.slice(start..span.bytes.min(start + BounceBuffer::BYTES)))
-        })
-    })
+    let span = loan.span();
+    let starts = (0..span.bytes).step_by(BounceBuffer::BYTES);
+    starts.map(move |start| (start, span.slice(start..span.bytes.min(start + BounceBuffer::BYTES))))
 }
 
 impl Bouncer<'_> {
@@ -52,7 +49,7 @@ impl Bouncer<'_> {
 
     pub async fn send(&self, region: &Region) -> Result<(), Fault> {
         let mut bounce = self.prepare(region, Half::Send).await?;
-        let loan = Loan::new([region], &[&bounce.stream]);
+        let loan = Loan::new(region, &bounce.stream);
         for (start, stretch) in stretches(&loan) {
             bounce.download(stretch)?;
             self.wait(|| bounce.is_idle()).await?;
@@ -65,7 +62,7 @@ impl Bouncer<'_> {
 
     pub async fn receive(&self, region: &Region) -> Result<(), Fault> {
         let mut bounce = self.prepare(region, Half::Receive).await?;
-        let loan = Loan::new([region], &[&bounce.stream]);
+        let loan = Loan::new(region, &bounce.stream);
         for (start, stretch) in stretches(&loan) {
             self.posted.receive(start, bounce.lend(stretch.bytes)).await;
             bounce.upload(stretch)?;

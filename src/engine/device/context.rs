@@ -1,7 +1,7 @@
 //! What the calls of one context share on its GPU.
 
 use super::{
-    info::{DeviceInfo, NodeNccl},
+    info::{DeviceInfo, SharedNccl},
     lines::{Pairs, Pipe},
     tracks::Tracks,
 };
@@ -26,7 +26,7 @@ use std::{
 
 static OPEN: Mutex<Vec<Weak<DeviceContext>>> = Mutex::new(Vec::new());
 
-/// What all the calls share that it has captured in graphs.
+/// The state that all of a context's captured calls share.
 pub(super) struct Graphs {
     pub flight: Arc<Flight>,
     pub scratch: Allocation,
@@ -42,7 +42,7 @@ pub(crate) struct DeviceContext {
     pub(super) info: DeviceInfo,
     /// The node's ranks settle whether they use NCCL when all first bring device memory to a call
     /// that wants it.
-    pub(super) nccl: OnceLock<Option<NodeNccl>>,
+    pub(super) nccl: OnceLock<Option<SharedNccl>>,
     /// Whether they are at it now.
     pub(super) is_joining: AtomicBool,
     /// Its lock is held while a message is queued, and comes before that of the pairs.

@@ -2,7 +2,7 @@
 //!
 //! Aborting NCCL waits for the whole device, so none of that may be left waiting for another rank.
 
-use super::{context::DeviceContext, graphs::SETTLING_TIME, info::NodeNccl, lines::Pair};
+use super::{context::DeviceContext, graphs::SETTLING_TIME, info::SharedNccl, lines::Pair};
 use crate::{control::spawn_background, cuda::Flight, error::Error, sync::lock};
 use std::{
     sync::{Arc, atomic::Ordering::SeqCst, mpsc::channel},
@@ -31,7 +31,7 @@ impl DeviceContext {
     }
 
     /// The node's communicator, and those of its pairs.
-    fn communicators(&self) -> Vec<NodeNccl> {
+    fn communicators(&self) -> Vec<SharedNccl> {
         let pairs = lock(&self.pairs);
         let of_pairs = pairs.joined().map(|pair| pair.nccl.clone());
         of_pairs.chain(self.nccl.get().cloned().flatten()).collect()
@@ -110,9 +110,9 @@ impl DeviceContext {
 }
 
 /// Returns once each abort has begun. One waits for the others' kernels, so each has a thread.
-fn begin_aborts(communicators: Vec<NodeNccl>) -> Vec<JoinHandle<()>> {
+fn begin_aborts(communicators: Vec<SharedNccl>) -> Vec<JoinHandle<()>> {
     let (begun, have_begun) = channel();
-    let begin = |communicator: NodeNccl| {
+    let begin = |communicator: SharedNccl| {
         let begun = begun.clone();
         spawn_background("tierce-abort", move || communicator.abort(&|| _ = begun.send(()))).ok()
     };

@@ -8,7 +8,8 @@ use bytemuck::{Pod, Zeroable};
 use sha2::{Digest, Sha256};
 use std::{collections::HashSet, sync::Arc};
 
-pub(super) type NodeNccl = Arc<Disposable<Communicator>>;
+/// The communicator of a node, or of a pair of its ranks.
+pub(super) type SharedNccl = Arc<Disposable<Communicator>>;
 
 /// What a rank tells its node about its GPU.
 #[derive(Clone, Copy, Pod, Zeroable)]

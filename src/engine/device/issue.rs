@@ -111,7 +111,7 @@ impl DeviceWork {
     }
 
     /// Whether its streams keep it in order, so that its proxy may run beside those of earlier calls.
-    pub fn is_queued(&self) -> bool {
+    pub fn may_be_queued(&self) -> bool {
         self.call().is_some_and(|call| call.may_be_queued())
     }
 
@@ -134,8 +134,7 @@ impl Communicator {
         task: &Task,
         buffers: &mut Buffers,
     ) -> Option<Result<Result<Stream>, String>> {
-        buffers.input.take_if(|input| input.bytes > task.input.total());
-        buffers.output.take_if(|output| output.bytes > task.output.total());
+        buffers.drop_unused(task);
         let first = buffers.regions().next()?;
         if buffers.each().any(|buffer| !buffer.host.is_empty()) {
             let reason = "one buffer on the host and one on a device: expected both in one place";

@@ -1,6 +1,6 @@
 //! The streams on which a context's messages wait: its pipes, and its pairs under NCCL.
 
-use super::info::NodeNccl;
+use super::info::SharedNccl;
 use crate::{
     cuda::{Flight, Stream},
     engine::messages::Half,
@@ -49,7 +49,7 @@ pub(super) struct Pipe {
 }
 
 pub(super) struct Pair {
-    pub nccl: NodeNccl,
+    pub nccl: SharedNccl,
     pub stream: Stream,
     pub load: Load,
     /// How many messages this end has launched only after they had matched.

@@ -3,7 +3,7 @@
 use super::{
     bounce::Bouncer,
     context::DeviceContext,
-    info::NodeNccl,
+    info::SharedNccl,
     issue::InFlight,
     lines::{Address, Pipe, Standing},
     pairs::{self, may_take_nccl},
@@ -31,7 +31,7 @@ pub(crate) enum Carrier {
     /// The same, and those on the host go as they are, unless the other end turns out to be on NCCL.
     Undecided(Undecided),
     /// It has been queued in a pipe, or with a communicator on NCCL.
-    Queued(InFlight, Half, Option<NodeNccl>),
+    Queued(InFlight, Half, Option<SharedNccl>),
 }
 
 /// While it lives, no later message with those peers launches ahead of it.
@@ -55,7 +55,7 @@ impl Drop for Undecided {
 pub(crate) struct Reservation<'a> {
     pub in_flight: InFlight,
     half: Half,
-    nccl: Option<NodeNccl>,
+    nccl: Option<SharedNccl>,
     _order: MutexGuard<'a, Vec<Pipe>>,
 }
 

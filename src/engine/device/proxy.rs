@@ -4,10 +4,40 @@ use super::node::{Suspicion, node_barrier};
 use crate::{
     cuda::{Communicator, Flight, HealthCheck},
     engine::poll::retry,
+    error::Result,
     op::{Attempt, Fault},
     transport::{Pace, Votes},
 };
 use std::task::Poll;
+
+/// Reads a stream's signals, together with all that could make them meaningless.
+struct SignalReader<'a> {
+    flight: &'a Flight,
+    nccl: Option<&'a Communicator>,
+    health: HealthCheck<'a>,
+    suspicion: Option<Suspicion>,
+}
+
+impl<'a> SignalReader<'a> {
+    fn new(flight: &'a Flight, nccl: Option<&'a Communicator>) -> Self {
+        Self { flight, nccl, health: HealthCheck::new(&flight.stream), suspicion: None }
+    }
+
+    /// Whether so many signals have come. After an error of NCCL's, none counts.
+    fn have_come(&mut self, signals: u64) -> Result<bool> {
+        // An error or an abort comes before the end of a kernel that it stops, so it is read second.
+        let have_come = self.flight.signals() >= signals;
+        self.flight.check()?;
+        self.health.poll()?;
+        if self.suspicion.is_none() {
+            self.suspicion = self.nccl.and_then(|nccl| nccl.check().err()).map(Suspicion::new);
+        }
+        match &self.suspicion {
+            Some(suspicion) => suspicion.check().map(|()| false),
+            None => Ok(have_come),
+        }
+    }
+}
 
 pub(super) struct Proxy<'a, C> {
     pub flight: &'a Flight,
@@ -18,8 +48,7 @@ pub(super) struct Proxy<'a, C> {
     on_arrival: &'a dyn Fn(),
     signals: u64,
     releases: u64,
-    health: HealthCheck<'a>,
-    suspicion: Option<Suspicion>,
+    reader: SignalReader<'a>,
 }
 
 impl<'a, C: Votes> Proxy<'a, C> {
@@ -29,23 +58,13 @@ impl<'a, C: Votes> Proxy<'a, C> {
         nccl: Option<&'a Communicator>,
         on_arrival: &'a dyn Fn(),
     ) -> Self {
-        let health = HealthCheck::new(&flight.stream);
-        Self { flight, channel, nccl, on_arrival, signals: 0, releases: 0, health, suspicion: None }
+        let reader = SignalReader::new(flight, nccl);
+        Self { flight, channel, nccl, on_arrival, signals: 0, releases: 0, reader }
     }
 
     /// Takes the device's next signal. What it has done until then can be trusted.
     pub fn poll_signal(&mut self) -> Attempt {
-        // An error or an abort comes before the end of a kernel that it stops, so it is read second.
-        let has_come = self.flight.signals() > self.signals;
-        self.flight.check()?;
-        self.health.poll()?;
-        if self.suspicion.is_none() {
-            self.suspicion = self.nccl.and_then(|nccl| nccl.check().err()).map(Suspicion::new);
-        }
-        if let Some(suspicion) = &self.suspicion {
-            return suspicion.poll(self.channel);
-        }
-        if !has_come {
+        if !self.reader.have_come(self.signals + 1)? {
             return self.channel.await_device(self.nccl.is_some());
         }
         if self.nccl.is_some() {
@@ -80,18 +99,9 @@ pub(super) async fn await_signals(
     nccl: Option<&Communicator>,
     pace: &Pace,
 ) -> Result<(), Fault> {
-    let mut health = HealthCheck::new(&flight.stream);
-    let mut suspicion = None;
+    let mut reader = SignalReader::new(flight, nccl);
     retry(|| {
-        let have_come = flight.signals() >= signals as u64;
-        flight.check()?;
-        health.poll()?;
-        if suspicion.is_none() {
-            suspicion = nccl.and_then(|nccl| nccl.check().err()).map(Suspicion::new);
-        }
-        if let Some(suspicion) = &suspicion {
-            suspicion.check()?;
-        } else if have_come {
+        if reader.have_come(signals as u64)? {
             pace.note_activity();
             return Poll::Ready(Ok(()));
         }
