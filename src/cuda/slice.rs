@@ -61,6 +61,13 @@ impl Region {
         Self { stream, mark: Mutex::new(self.take_mark()), owner: self.owner.clone(), ..*self }
     }
 
+    /// The same, marked now unless it has been already.
+    pub(crate) fn share_marked(&self) -> Self {
+        let mut shared = self.share();
+        shared.mark = Mutex::new(Some(shared.readiness()));
+        shared
+    }
+
     /// Spares a message that runs later from waiting for compute that is queued meanwhile.
     pub(crate) fn mark(&self) {
         *lock(&self.mark) = Some(self.stream.mark_outside_capture());

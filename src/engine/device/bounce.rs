@@ -3,16 +3,14 @@
 
 use crate::{
     cuda::{BounceBuffer, BounceBuffers, Loan, Region, Span},
-    engine::{
-        messages::{Half, Posted},
-        poll::retry,
-    },
+    engine::{messages::Posted, poll::retry},
     error::Result,
     op::Fault,
     transport::Pace,
 };
 use std::task::Poll;
 
+/// For a message that has been matched, so that those which wait hold no bounce buffer.
 pub(super) struct Bouncer<'a> {
     pub posted: &'a Posted<'a>,
     pub pool: &'a BounceBuffers,
@@ -39,16 +37,14 @@ impl Bouncer<'_> {
         .await
     }
 
-    /// A bounce buffer is taken only once the other end is there, so waiting messages hold none.
-    async fn prepare(&self, region: &Region, half: Half) -> Result<BounceBuffer, Fault> {
+    async fn prepare(&self, region: &Region) -> Result<BounceBuffer, Fault> {
         let ready = region.readiness()?;
-        self.posted.matched(half).await;
         self.wait(|| ready.is_complete()).await?;
         Ok(self.pool.take(region.stream.device())?)
     }
 
     pub async fn send(&self, region: &Region) -> Result<(), Fault> {
-        let mut bounce = self.prepare(region, Half::Send).await?;
+        let mut bounce = self.prepare(region).await?;
         let loan = Loan::new(region, &bounce.stream);
         for (start, stretch) in stretches(&loan) {
             bounce.download(stretch)?;
@@ -61,7 +57,7 @@ impl Bouncer<'_> {
     }
 
     pub async fn receive(&self, region: &Region) -> Result<(), Fault> {
-        let mut bounce = self.prepare(region, Half::Receive).await?;
+        let mut bounce = self.prepare(region).await?;
         let loan = Loan::new(region, &bounce.stream);
         for (start, stretch) in stretches(&loan) {
             self.posted.receive(start, bounce.lend(stretch.bytes)).await;

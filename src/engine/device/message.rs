@@ -131,7 +131,8 @@ impl Communicator {
         Some(Undecided { context: context.clone(), halves })
     }
 
-    /// `buffers` are those that the transfer has not taken.
+    /// `buffers` are those that the transfer has not taken. Each is marked before its match, so it waits
+    /// for no compute that is queued meanwhile.
     pub async fn carry(
         self: &Arc<Self>,
         carrier: Carrier,
@@ -155,8 +156,9 @@ impl Communicator {
         let bouncer = Bouncer { posted, pool: &self.resources.bounce_buffers, pace };
         let send = async {
             let (Some(input), Some((_, label))) = (input, summary.sent) else { return Ok(()) };
+            let region = input.device.map(Region::share_marked);
             let ahead = self.meet(context, posted, Half::Send, label.nccl, pace).await?;
-            match (ahead, input.device) {
+            match (ahead, region.as_ref()) {
                 (Some((context, place)), region) => {
                     let copy = context.copy_unless_own(region, input.host)?;
                     let region = copy.as_ref().map(|copy| &copy.region).or(region);
@@ -175,8 +177,9 @@ impl Communicator {
             let (Some(output), Some((_, label))) = (&mut output, summary.received) else {
                 return Ok(());
             };
+            let region = output.device.map(Region::share_marked);
             let ahead = self.meet(context, posted, Half::Receive, label.nccl, pace).await?;
-            match (ahead, output.device) {
+            match (ahead, region.as_ref()) {
                 (Some((context, place)), region) => {
                     let copy = context.copy_unless_own(region, output.host.0)?;
                     let target = copy.as_ref().map(|copy| &copy.region).or(region);

@@ -167,6 +167,8 @@ impl DeviceContext {
             lock(&self.pairs).pair(peer, half).is_some_and(|pair| pair.followed == earlier)
         })
         .await;
+        // The driver may block, which it must not do while an abort needs the pairs.
+        let region = &region.share_marked();
         let (flight, nccl) = {
             let mut pairs = lock(&self.pairs);
             let pair = pairs.pair(peer, half).expect("it has just been seen");

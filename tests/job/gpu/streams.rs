@@ -1,6 +1,6 @@
 //! The order between streams: every wait is there, every wait is needed, and the stages overlap.
 
-use super::{Computed, Machine, mock, needs_mock, on_real_gpu, succeeds_each_way};
+use super::{Computed, Machine, mock, mock_count, needs_mock, on_real_gpu, succeeds_each_way};
 use crate::{
     harness::{Job, Process, eventually, given},
     reference::{input, reduced},
@@ -225,5 +225,36 @@ fn a_message_needs_each_of_its_waits() {
     });
     for call in ["send", "recv"] {
         assert_every_wait_is_needed(&job.on(&[2]).with("CALL", call), &["host:1", "host:2"], 0);
+    }
+}
+
+#[test]
+fn a_blocking_message_does_not_wait_for_compute_that_is_queued_before_its_match() {
+    let job = Job::of(|ctx| {
+        if ctx.rank() == 1 {
+            ctx.barrier()?;
+            let mut values = [0; 1000];
+            return ctx.recv(&mut values, 0).map(|()| assert_eq!(values, [7; 1000]));
+        }
+        let compute = Computed::on(&ctx)?;
+        let data = compute.hold(vec![7; 1000])?;
+        let events = mock_count(c"cuEventRecord");
+        std::thread::scope(|scope| {
+            let send = scope.spawn(|| ctx.send(&data, 1));
+            // The capture mode is swapped before a call to the driver, and swapped back after it.
+            eventually("the send's event", || {
+                let has_begun = mock_count(c"cuEventRecord") > events;
+                (has_begun && mock_count(c"cuThreadExchangeStreamCaptureMode") % 2 == 0)
+                    .then_some(())
+            });
+            let release = compute.stall();
+            ctx.barrier()?;
+            let outcome = send.join().unwrap();
+            release();
+            outcome
+        })
+    });
+    if !needs_mock() {
+        succeeds_each_way(&job.on(&[2]));
     }
 }
