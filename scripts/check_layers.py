@@ -11,8 +11,9 @@ from pathlib import Path
 SOURCE = Path(__file__).resolve().parent.parent / "src"
 # Each may use only those before it. `docs/architecture.md` has their jobs.
 LAYERS = [
-    *("sync", "error", "element", "observe", "files", "topology", "cuda", "op", "algorithms"),
-    *("net", "transport", "bootstrap", "control", "engine", "api", "train", "checkpoint", "fuzz"),
+    *("sync", "error", "limits", "element", "observe", "files", "topology", "cuda", "op"),
+    *("algorithms", "net", "transport", "bootstrap", "control", "engine", "api", "train"),
+    *("checkpoint", "fuzz"),
 ]
 USE = re.compile(r"^\s*(?:pub(?:\([^)]*\))? )?use ([^;]+);", re.MULTILINE)
 Module = tuple[str, ...]

@@ -27,6 +27,7 @@ mod files;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
+mod limits;
 mod net;
 mod observe;
 mod op;

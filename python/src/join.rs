@@ -8,7 +8,7 @@ use std::{
     thread,
     time::Duration,
 };
-use tierce::{HeterParallelContext, Options, Result, Store};
+use tierce::{HeterParallelContext, Options, Result, Store, binding::from_store_at};
 
 enum Event {
     Set(String, Vec<u8>),
@@ -30,7 +30,7 @@ impl Store for Relay {
     }
 }
 
-/// `store` has `set(key, value)` and `get(key, timeout)`.
+/// `store` has `set(key, value)`, `get(key, timeout)`, and the `host` that it is on, if any.
 pub fn join(
     store: &Bound<PyAny>,
     rank: usize,
@@ -38,9 +38,10 @@ pub fn join(
     options: Options,
 ) -> PyResult<Result<HeterParallelContext>> {
     let py = store.py();
+    let host: Option<String> = store.getattr("host")?.extract()?;
     let (relay, mut events) = mpsc::channel();
     thread::Builder::new().name("tierce-join".into()).spawn(move || {
-        let joined = HeterParallelContext::from_store(&Relay(relay.clone()), rank, size, options);
+        let joined = from_store_at(&Relay(relay.clone()), host.as_deref(), rank, size, options);
         // Nobody listens after an interruption.
         let _ = relay.send(Event::Joined(Box::new(joined)));
     })?;

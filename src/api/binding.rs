@@ -4,6 +4,7 @@
 //! its memory is only ever seen as bytes here, and only an output is ever borrowed mutably.
 #![allow(unsafe_code)]
 
+pub use super::store::from_store_at;
 pub use crate::{
     element::DType,
     engine::{CompletionQueue, Request},

@@ -1,7 +1,19 @@
-//! What `tierce doctor` shows of a context's network. It is not part of the stable interface.
+//! What the `tierce` command asks of the library, such as what `doctor` shows of a context's network. It
+//! is not part of the stable interface.
 
 use super::context::HeterParallelContext;
+use crate::bootstrap::Environment;
 use std::net::IpAddr;
+
+/// Whether a launcher has started this process as a rank of its job.
+pub fn is_rank() -> bool {
+    Environment::of_process().is_rank()
+}
+
+/// Whether a launcher has started other processes beside this one.
+pub fn is_one_of_several() -> bool {
+    Environment::of_process().is_one_of_several()
+}
 
 /// The addresses of the cards that carry this rank's data.
 pub fn cards(ctx: &HeterParallelContext) -> Vec<IpAddr> {

@@ -2,12 +2,12 @@
 
 use super::{context::HeterParallelContext, lineage::Lineage};
 use crate::{
-    bootstrap::{Environment, Invitation, Options, RootAddress},
+    bootstrap::{Agent, Environment, Invitation, Options, Place, Progress},
     control::Job,
     engine::{Context, DeviceBinding, Engine},
     error::Result,
     net::Token,
-    topology::{ContextId, Layout, ParallelStrategy, ProcessId, Rank},
+    topology::{ContextId, Layout, ParallelStrategy, ProcessId},
 };
 use std::net::IpAddr;
 
@@ -23,15 +23,7 @@ impl HeterParallelContext {
 
     /// As [`new`](Self::new), with options that override the variables.
     pub fn new_with(strategy: ParallelStrategy, options: Options) -> Result<Self> {
-        let rank = Rank(strategy.rank());
-        let world_size = strategy.world_size();
-        Self::join(
-            rank,
-            world_size,
-            RootAddress::Listed(strategy.endpoints),
-            options,
-            |_, _| Ok(()),
-        )
+        Self::join(Environment::of_process().place_in(strategy), options, |_, _| Ok(()))
     }
 
     /// Joins the job that a launcher has described, and waits for its other ranks. That may be
@@ -47,26 +39,25 @@ impl HeterParallelContext {
     /// As [`from_env`](Self::from_env), with options that override the variables.
     pub fn from_env_with(options: Options) -> Result<Self> {
         let environment = Environment::of_process();
-        let (rank, world_size, root_address) = environment.placement(options.port)?;
-        let mut context = Self::join(rank, world_size, root_address, options, |_, _| Ok(()))?;
+        let place = environment.place(&options)?;
+        let mut context = Self::join(place, options, |_, _| Ok(()))?;
         context.server_count = environment.server_count();
         Ok(context)
     }
 
-    /// `listening` hears this rank's port, and its address if one was chosen.
+    /// `watch` is that of [`Job::join`], and also hears this rank's address if one was chosen.
     pub(super) fn join(
-        rank: Rank,
-        world_size: usize,
-        root_address: RootAddress,
+        Place { rank, world_size, root_address, identity }: Place,
         options: Options,
-        mut listening: impl FnMut(u16, Option<IpAddr>) -> Result<()>,
+        mut watch: impl FnMut(Progress, Option<IpAddr>) -> Result<()>,
     ) -> Result<Self> {
+        Job::make_room(rank, world_size)?;
         let environment = Environment::of_process();
         let device = options.device;
         let settings = environment.settings(options)?;
         let interface = settings.cards.first().copied();
         let invitation = Invitation {
-            identity: environment.identity(),
+            identity,
             token: Token::new(&settings.token, settings.encrypts),
             rank,
             world_size,
@@ -78,9 +69,10 @@ impl HeterParallelContext {
             site: settings.site,
             timeout: settings.timeout,
             peer_timeout: settings.peer_timeout,
+            agent: Agent::find(&environment, rank, world_size),
         };
         let chosen = settings.address.or(interface);
-        let job = Job::join(invitation, settings.log, |port| listening(port, chosen))?;
+        let job = Job::join(invitation, settings.log, |progress| watch(progress, chosen))?;
         if let Some(folder) = &settings.trace {
             job.start_trace(folder)?;
         }
@@ -101,7 +93,7 @@ impl HeterParallelContext {
         if rank.0 == 0 && inner.memory_domains() > nodes.node_count() {
             job.log(|| {
                 tracing::warn!(
-                    "some ranks with one address cannot share memory, and will use TCP: they need one user, kernel and network namespace"
+                    "some ranks with one address cannot share memory, and will use TCP: they need one user, kernel and network namespace, and a `ulimit -f` that allows its size"
                 );
             });
         }

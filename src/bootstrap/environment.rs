@@ -8,6 +8,8 @@ use crate::{
 use std::{ffi::OsString, net::IpAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
 
 const DEFAULT_PORT: u16 = 29500;
+/// How many ports rank 0 may try where its launcher holds `MASTER_PORT`.
+const SPARE_PORTS: u16 = 4;
 const MAX_SITE_BYTES: usize = 255;
 /// Longer timeouts, infinity included, are cut to this, which no clock overflows on.
 pub(crate) const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
@@ -194,31 +196,36 @@ impl Environment {
         })
     }
 
-    pub fn master_port(&self, option: Option<u16>, may_be_held: bool) -> Result<u16> {
+    /// The ports of which rank 0 takes the first that is free. `is_held` says that the launcher itself
+    /// listens on `MASTER_PORT`.
+    pub fn root_ports(&self, options: &Options, is_held: bool) -> Result<Vec<u16>> {
         let own = self.port("TIERCE_PORT")?;
         let master = self.port("MASTER_PORT")?.unwrap_or(DEFAULT_PORT);
-        let held = self
-            .text("TORCHELASTIC_USE_AGENT_STORE")
-            .is_some_and(|text| text.eq_ignore_ascii_case("true"));
-        match option.or(own) {
+        match options.port.or(own) {
             Some(0) => Err(bad("the option for TIERCE_PORT", "0", "a port from 1 to 65535")),
-            Some(port) => Ok(port),
-            None if held && may_be_held => Ok(master.checked_add(1).unwrap_or(master - 1)),
-            None => Ok(master),
+            Some(port) => Ok(vec![port]),
+            None if is_held => {
+                let range = self.ports(options.ports.clone())?.unwrap_or(ports_beside(master));
+                Ok(range.take(SPARE_PORTS.into()).collect())
+            }
+            None => Ok(vec![master]),
         }
     }
 
-    /// Tells this try at this job from others, as far as the launcher does.
-    pub fn identity(&self) -> String {
-        let names = [
-            "TORCHELASTIC_RUN_ID",
-            "TORCHELASTIC_RESTART_COUNT",
-            "SLURM_RESTART_COUNT",
-            "TIERCE_RESTART_COUNT",
-        ];
-        let known = names.iter().filter_map(|name| Some(format!("{name}={}", self.text(name)?)));
+    /// Those of these variables that are set, as text for an identity.
+    pub fn identity(&self, names: &[&str]) -> String {
+        // Only `tierce run` gives all nodes the same count. Each of torchrun's agents keeps its own.
+        let names = names.iter().chain(&["TIERCE_RESTART_COUNT"]);
+        let known = names.filter_map(|name| Some(format!("{name}={}", self.text(name)?)));
         known.collect::<Vec<_>>().join(" ")
     }
+}
+
+/// People give their jobs neighbouring ports, so these are far from the launcher's. They are also below
+/// the ports that Linux lends to connections, and differ for any two launchers up to 4,000 apart.
+fn ports_beside(master: u16) -> RangeInclusive<u16> {
+    let first = 10_000 + master % 4000 * SPARE_PORTS;
+    first..=first + SPARE_PORTS - 1
 }
 
 pub(crate) fn bad(name: &str, value: &str, expected: &str) -> Error {
@@ -229,20 +236,24 @@ pub(crate) fn bad(name: &str, value: &str, expected: &str) -> Error {
 mod tests {
     use super::*;
     use crate::{
-        bootstrap::RootAddress,
-        topology::{Host, Rank},
+        bootstrap::{Place, RootAddress},
+        topology::Rank,
     };
 
-    fn read(variables: &'static str) -> Result<(Rank, usize, RootAddress, Settings)> {
-        let environment = Environment(
-            Box::new(move |name| {
-                let mut pairs = variables.split(',').filter_map(|pair| pair.split_once('='));
-                pairs.find(|pair| pair.0 == name).map(|pair| pair.1.into())
-            }),
-            None,
-        );
-        let (rank, world_size, root_address) = environment.placement(None)?;
-        Ok((rank, world_size, root_address, environment.settings(Options::default())?))
+    fn read(variables: &str) -> Result<(Place, Settings)> {
+        let variables = variables.to_owned();
+        let lookup = move |name: &str| {
+            let mut pairs = variables.split(',').filter_map(|pair| pair.split_once('='));
+            pairs.find(|pair| pair.0 == name).map(|pair| pair.1.into())
+        };
+        let environment = Environment(Box::new(lookup), None);
+        Ok((environment.place(&Options::default())?, environment.settings(Options::default())?))
+    }
+
+    /// The hosts on which rank 0 may be, with spaces between, and its ports.
+    fn root_of(place: &Place) -> (String, Vec<u16>) {
+        let RootAddress::Master { hosts, ports } = &place.root_address else { panic!() };
+        (hosts.iter().map(ToString::to_string).collect::<Vec<_>>().join(" "), ports.clone())
     }
 
     #[test]
@@ -254,6 +265,9 @@ mod tests {
             ("WORLD_SIZE=0", "WORLD_SIZE is \"0\": expected a number from 1 to 16384"),
             ("WORLD_SIZE=2,MASTER_ADDR=a", "RANK is not set"),
             ("WORLD_SIZE=2,RANK=0,MASTER_ADDR=", "MASTER_ADDR is not set"),
+            ("PMIX_RANK=0", "PMIX_RANK is set, so a launcher has started this process as a rank"),
+            ("PMI_ID=1,MASTER_ADDR=a", "PMI_ID is set, so a launcher"),
+            ("OMPI_COMM_WORLD_RANK=1", "OMPI_COMM_WORLD_RANK is set, so a launcher"),
             ("MASTER_ADDR=a:80", "MASTER_ADDR is \"a:80\""),
             ("MASTER_PORT=65536", "MASTER_PORT is \"65536\""),
             ("MASTER_PORT=0", "MASTER_PORT is \"0\""),
@@ -287,18 +301,20 @@ mod tests {
             ),
             (
                 "SLURM_PROCID=5,SLURM_STEP_NUM_TASKS=6,SLURM_NTASKS=9,SLURM_STEP_NODELIST=n[07-09]",
-                (5, 6, "n07"),
+                (5, 6, "n07 n08 n09"),
             ),
             (
                 "RANK=3,WORLD_SIZE=4,MASTER_ADDR=m,SLURM_PROCID=1,SLURM_STEP_NUM_TASKS=2",
                 (3, 4, "m"),
             ),
             (BATCH, (0, 1, "localhost")),
+            ("PMIX_RANK=1,WORLD_SIZE=3,MASTER_ADDR=m", (1, 3, "m")),
+            ("PMI_ID=2,PMI_PORT=m:1,WORLD_SIZE=3,MASTER_ADDR=m", (2, 3, "m")),
+            ("PMIX_RANK=1,SLURM_PROCID=1,SLURM_STEP_NUM_TASKS=2,MASTER_ADDR=m", (1, 2, "m")),
+            ("FLUX_TASK_RANK=1,FLUX_JOB_SIZE=2,MASTER_ADDR=fe80::1%eth0", (1, 2, "[fe80::1%eth0]")),
         ] {
-            let (rank, size, RootAddress::Master(host, _), _) = read(variables).unwrap() else {
-                panic!()
-            };
-            assert_eq!((rank.0, size, &*host.to_string()), expected);
+            let (place, _) = read(variables).unwrap();
+            assert_eq!((place.rank.0, place.world_size, &*root_of(&place).0), expected);
         }
         let inside_a_step =
             "PMI_RANK=2,PMI_SIZE=3,SLURM_PROCID=1,SLURM_STEP_NUM_TASKS=2,SLURM_STEP_NODELIST=n";
@@ -308,12 +324,23 @@ mod tests {
     #[test]
     fn values_read_the_same_with_line_ends_and_in_any_case() {
         let variables = "RANK=1\r,WORLD_SIZE= 2,MASTER_ADDR=LocalHost\r,TIERCE_TIMEOUT=INF,\
-                         TIERCE_LOG=Debug,TIERCE_IFACE=127.0.0.0/8,TORCHELASTIC_USE_AGENT_STORE=True";
-        let (rank, world_size, root_address, settings) = read(variables).unwrap();
-        assert_eq!((rank, world_size, settings.timeout), (Rank(1), 2, FOR_EVER));
+                         TIERCE_LOG=Debug,TIERCE_IFACE=127.0.0.0/8";
+        let (place, settings) = read(variables).unwrap();
+        assert_eq!((place.rank, place.world_size, settings.timeout), (Rank(1), 2, FOR_EVER));
         assert_eq!(settings.cards, [IpAddr::from([127, 0, 0, 1])]);
-        assert!(
-            matches!(root_address, RootAddress::Master(host, 29501) if host == Host::localhost())
-        );
+        assert_eq!(root_of(&place), ("localhost".into(), vec![29500]));
+    }
+
+    #[test]
+    fn rank_0_keeps_clear_of_the_ports_that_people_give_torchrun() {
+        let ports = |more: &str| {
+            let job = "RANK=0,WORLD_SIZE=2,MASTER_ADDR=m,TORCHELASTIC_USE_AGENT_STORE=True";
+            root_of(&read(&format!("{job},{more}")).unwrap().0).1
+        };
+        assert_eq!(ports("MASTER_PORT=29500"), [16000, 16001, 16002, 16003]);
+        assert_eq!(ports("MASTER_PORT=29501"), [16004, 16005, 16006, 16007]);
+        assert_eq!(ports("MASTER_PORT=65535"), [16140, 16141, 16142, 16143]);
+        assert_eq!(ports("TIERCE_PORTS=40000-40001"), [40000, 40001]);
+        assert_eq!(ports("TIERCE_PORTS=40000-40001,TIERCE_PORT=7"), [7]);
     }
 }

@@ -1,24 +1,36 @@
 //! Finds this machine's address for an interface's name, an address or a CIDR block.
 
-use crate::error::listed;
+use crate::{error::listed, topology::is_own_address};
+use if_addrs::Interface;
 use ipnet::IpNet;
-use std::net::{IpAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 
 const MAX_CARDS: usize = 32;
 
-/// This machine's addresses: loopback, the one that routes outwards, and then the others.
+/// This machine's addresses: loopback, the one that routes outwards, the others, and link-local ones last.
 pub(crate) fn all() -> Vec<IpAddr> {
-    // Connecting a datagram socket sends nothing. The address is one kept for documentation.
-    let outward = UdpSocket::bind("0.0.0.0:0").and_then(|socket| {
-        socket.connect("192.0.2.1:9")?;
-        Ok(socket.local_addr()?.ip())
-    });
+    // This address is one kept for documentation.
+    let outward = source_for(([192, 0, 2, 1], 9).into());
     let mut interfaces = if_addrs::get_if_addrs().unwrap_or_default();
-    interfaces.retain(|interface| !interface.is_loopback() && !interface.is_link_local());
-    let mut addresses: Vec<_> = interfaces.iter().map(if_addrs::Interface::ip).collect();
-    addresses.sort_by_key(|ip| (outward.as_ref().ok() != Some(ip), ip.is_ipv6()));
-    addresses.insert(0, [127, 0, 0, 1].into());
-    addresses
+    interfaces.retain(|interface| !interface.is_loopback() && !needs_zone(interface));
+    interfaces.sort_by_key(|interface| {
+        (outward != Some(interface.ip()), interface.is_link_local(), interface.ip().is_ipv6())
+    });
+    let loopback = IpAddr::from([127, 0, 0, 1]);
+    [loopback].into_iter().chain(interfaces.iter().map(Interface::ip)).collect()
+}
+
+/// The address from which this machine would call `target`.
+pub(super) fn source_for(target: SocketAddr) -> Option<IpAddr> {
+    let any: IpAddr = if target.is_ipv4() { [0; 4].into() } else { [0; 16].into() };
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    // Connecting a datagram socket sends nothing.
+    socket.connect(target).ok()?;
+    Some(socket.local_addr().ok()?.ip())
+}
+
+fn needs_zone(interface: &Interface) -> bool {
+    interface.ip().is_ipv6() && interface.is_link_local()
 }
 
 /// The address of each card in a list with commas. Fails with what would have been understood.
@@ -45,14 +57,12 @@ pub(crate) fn find_each(list: &str) -> Result<Vec<IpAddr>, String> {
 }
 
 fn find(text: &str) -> Result<IpAddr, String> {
-    // All of 127.0.0.0/8 is local though no interface lists it, so the kernel is asked.
     let literal = text.trim_matches(['[', ']']).parse::<IpAddr>().ok().map(|ip| ip.to_canonical());
-    if let Some(ip) = literal.filter(|&ip| !ip.is_unspecified() && UdpSocket::bind((ip, 0)).is_ok())
-    {
+    if let Some(ip) = literal.filter(|&ip| is_own_address(ip)) {
         return Ok(ip);
     }
     let mut interfaces = if_addrs::get_if_addrs().unwrap_or_default();
-    interfaces.retain(|interface| interface.ip().is_ipv4() || !interface.is_link_local());
+    interfaces.retain(|interface| !needs_zone(interface));
     interfaces.sort_by_key(|interface| interface.ip().is_ipv6());
     let block = text.parse::<IpNet>().ok();
     let found = interfaces

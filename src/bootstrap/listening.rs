@@ -3,6 +3,7 @@
 use super::invitation::{Invitation, RootAddress};
 use crate::{
     error::{Error, Result},
+    limits::is_out_of_files,
     net::{Socket, random},
 };
 use std::{
@@ -22,28 +23,26 @@ pub(super) struct Listener {
 
 impl Invitation {
     pub(super) fn listen(&self) -> Result<Listener> {
-        let (known, guess, port, anywhere) = match &self.root_address {
+        let unspecified = Ipv4Addr::UNSPECIFIED.into();
+        let (known, guess, ports, anywhere) = match &self.root_address {
             RootAddress::Listed(list) => {
                 let own = &list[self.rank.0];
                 // A list may give the public address itself.
                 let is_foreign = own.hides_its_address() || self.public_address.is_some();
                 let known = if is_foreign { self.interface } else { Some(own.address.ip()) };
-                (known, own.address.ip(), own.address.port(), own.hides_its_address())
+                (known, own.address.ip(), &[own.address.port()][..], own.hides_its_address())
             }
-            RootAddress::Master(..) | RootAddress::Published(..) if self.rank.0 != 0 => {
-                (self.interface, Ipv4Addr::UNSPECIFIED.into(), 0, false)
-            }
-            RootAddress::Published(..) => (self.interface, Ipv4Addr::UNSPECIFIED.into(), 0, false),
-            RootAddress::Master(host, port) => {
+            RootAddress::Master { hosts, ports } if self.rank.0 == 0 => {
                 let private = self
                     .interface
-                    .is_some_and(|ip| ip.is_loopback() && host.resolve().ok() == Some(ip));
-                (self.interface, Ipv4Addr::UNSPECIFIED.into(), *port, !private)
+                    .is_some_and(|ip| ip.is_loopback() && hosts[0].resolve().ok() == Some(ip));
+                (self.interface, unspecified, &ports[..], !private)
             }
+            _ => (self.interface, unspecified, &[][..], false),
         };
         let is_bound = !anywhere && known.is_some();
         let advertised = self.public_address.or(known);
-        let listener = self.listen_at(SocketAddr::new(known.unwrap_or(guess), port), is_bound)?;
+        let listener = self.listen_at(known.unwrap_or(guess), ports, is_bound)?;
         let port = listener.address.port();
         let inner = known.filter(|_| is_bound).unwrap_or(Ipv4Addr::LOCALHOST.into());
         Ok(Listener {
@@ -55,46 +54,60 @@ impl Invitation {
     }
 
     pub(super) fn listen_on_card(&self, card: IpAddr) -> Result<Listener> {
-        self.listen_at(SocketAddr::new(card, 0), true)
+        self.listen_at(card, &[], true)
     }
 
-    /// On every address of the machine, unless it `is_bound`. Port 0 stands for any that is allowed.
-    fn listen_at(&self, mut address: SocketAddr, is_bound: bool) -> Result<Listener> {
-        let listen = |port| {
-            if is_bound {
-                Socket::listen(&SocketAddr::new(address.ip(), port).into())
+    /// On the first free of `ports`, or without any, on whichever is allowed. On every address of the
+    /// machine, unless it `is_bound`.
+    fn listen_at(&self, ip: IpAddr, ports: &[u16], is_bound: bool) -> Result<Listener> {
+        let tries = if ports.is_empty() { self.allowed_ports() } else { ports.to_vec() };
+        let mut address = SocketAddr::new(ip, 0);
+        let mut last_cause = io::ErrorKind::AddrInUse.into();
+        for port in tries {
+            address.set_port(port);
+            let listened = if is_bound {
+                Socket::listen(&address.into())
             } else {
                 Socket::listen_anywhere(port)
-            }
-        };
-        let socket = match self.ports.clone().filter(|_| address.port() == 0) {
-            None => listen(address.port()).map_err(|cause| self.cannot_listen(address, &cause))?,
-            Some(ports) => {
-                // Ranks that start together would otherwise all try the same ports.
-                let count = ports.clone().count();
-                let mut tries: Vec<_> =
-                    ports.clone().cycle().skip(random() as usize % count).take(count).collect();
-                // Rank 0 may be about to listen on this node.
-                if let RootAddress::Master(_, root_port) = self.root_address {
-                    tries.sort_by_key(|&port| port == root_port);
+            };
+            match listened {
+                Ok(socket) => {
+                    address.set_port(socket.local_address().map_or(port, |bound| bound.port()));
+                    return Ok(Listener {
+                        socket,
+                        address,
+                        is_provisional: false,
+                        inner_address: None,
+                    });
                 }
-                let is_busy = |cause: &io::Error| cause.kind() == io::ErrorKind::AddrInUse;
-                let Some(socket) =
-                    tries.into_iter().map(listen).find(|s| !s.as_ref().is_err_and(is_busy))
-                else {
-                    return Err(Error::join(format!(
-                        "{} cannot listen: every port from {} to {} (TIERCE_PORTS) is busy: a node needs \
-                         one for each card of each rank",
-                        self.rank,
-                        ports.start(),
-                        ports.end()
-                    )));
-                };
-                socket.map_err(|cause| self.cannot_listen(address, &cause))?
+                Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => last_cause = cause,
+                Err(cause) => return Err(self.cannot_listen(address, &cause)),
             }
-        };
-        address.set_port(socket.local_address().map_or(address.port(), |bound| bound.port()));
-        Ok(Listener { socket, address, is_provisional: false, inner_address: None })
+        }
+        match &self.ports {
+            Some(range) if ports.is_empty() => Err(Error::join(format!(
+                "{} cannot listen: every port from {} to {} (TIERCE_PORTS) is busy: a node needs one \
+                 for each card of each rank",
+                self.rank,
+                range.start(),
+                range.end()
+            ))),
+            _ => Err(self.cannot_listen(address, &last_cause)),
+        }
+    }
+
+    /// In the order in which to try them. Port 0 lets the kernel choose.
+    fn allowed_ports(&self) -> Vec<u16> {
+        let Some(range) = self.ports.clone() else { return vec![0] };
+        let mut ports = Vec::from_iter(range);
+        // Ranks that start together would otherwise all try the same ports.
+        let start = random() as usize % ports.len();
+        ports.rotate_left(start);
+        // Rank 0 may be about to listen on this node.
+        if let RootAddress::Master { ports: of_root, .. } = &self.root_address {
+            ports.sort_by_key(|port| of_root.iter().rev().position(|other| other == port));
+        }
+        ports
     }
 
     fn cannot_listen(&self, address: SocketAddr, cause: &io::Error) -> Error {
@@ -106,6 +119,7 @@ impl Invitation {
             io::ErrorKind::AddrNotAvailable => {
                 ": that is no address of this machine: if others reach it there, set TIERCE_ADDRESS to it"
             }
+            _ if is_out_of_files(cause) => ": raise `ulimit -n`",
             _ => "",
         };
         Error::join(format!("{} cannot listen on {address}: {cause}{advice}", self.rank))

@@ -1,6 +1,6 @@
 //! What a process can tell of the machine that it runs on.
 
-use crate::net::random;
+use crate::{limits::file_size_limit, net::random};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use std::{os::unix::fs::MetadataExt, sync::LazyLock};
@@ -18,23 +18,37 @@ pub(crate) struct Machine {
     pub memory_domain: u64,
     /// The cores that this process may use.
     pub cores: Vec<u16>,
+    /// How many cores' worth of time its control group may use, if that is fewer.
+    pub quota: Option<usize>,
+    /// The same for the processes that share that quota.
+    pub control_group: u64,
+    pub file_size_limit: Option<u64>,
 }
 
 impl Machine {
     pub fn here(can_share_memory: bool) -> Self {
         static SALT: LazyLock<u64> = LazyLock::new(random);
-        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        let network = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
-        let domain = format!("{boot} {network} {}", rustix::process::geteuid().as_raw());
+        let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+        let namespace = |kind| {
+            std::fs::metadata(format!("/proc/thread-self/ns/{kind}")).map_or(0, |file| file.ino())
+        };
+        let boot = read("/proc/sys/kernel/random/boot_id");
+        let user = rustix::process::geteuid().as_raw();
+        let domain = format!("{boot} {} {user}", namespace("net"));
+        // Each container sees its own group as the root.
+        let control_group = format!("{} {}", namespace("cgroup"), read("/proc/self/cgroup"));
         let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
         let cores = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
-        // A container's quota may be for fewer cores than it sees.
-        let quota = std::thread::available_parallelism().map_or(usize::MAX, usize::from);
+        let cores: Vec<_> = cores.map(|core| core as u16).collect();
+        let usable = std::thread::available_parallelism().ok().map(usize::from);
         Self {
             kernel: digest(&boot),
             process: *SALT ^ u64::from(std::process::id()),
             memory_domain: if can_share_memory { digest(&domain) } else { random() },
-            cores: cores.take(quota).map(|core| core as u16).collect(),
+            quota: usable.filter(|&usable| usable < cores.len()),
+            cores,
+            control_group: digest(&control_group),
+            file_size_limit: file_size_limit(),
         }
     }
 }

@@ -4,6 +4,7 @@
 use super::machine::Machine;
 use crate::{
     error::{Error, ErrorKind},
+    net::set_zone,
     topology::{Endpoint, ProcessId, Rank},
 };
 use serde::{Deserialize, Serialize};
@@ -72,9 +73,11 @@ pub(crate) enum Reply {
     Busy,
     /// The called process has given the caller up.
     GivenUp,
+    /// The called process has no descriptor to keep the connection with.
+    OutOfFiles,
     /// The answer to an inquiry, in words that follow the process's name.
     Waiting(Option<String>),
-    /// The job that holds this port is ending.
+    /// The job that holds this port is ending, or the called process is not its rank 0.
     Later,
     Refused(Refusal),
 }
@@ -92,6 +95,8 @@ pub(crate) enum Refusal {
     Stranger(String),
     /// This rank's idea of the job differs, so nobody can go on.
     Conflict(Rank, String),
+    /// This rank's system denies it something that it needs, so nobody can go on.
+    Unable(Rank, String),
     Missing(Vec<Rank>, String),
     /// Neither of these can call the other.
     Unreachable([Rank; 2], String),
@@ -102,6 +107,7 @@ impl From<Refusal> for Error {
         match refusal {
             Refusal::Stranger(text) => Self::join(text),
             Refusal::Conflict(rank, text) => Self::new(ErrorKind::Join, vec![rank.0], text),
+            Refusal::Unable(rank, text) => Self::new(ErrorKind::System, vec![rank.0], text),
             Refusal::Unreachable(ranks, text) => {
                 Self::new(ErrorKind::Join, ranks.map(|rank| rank.0).into(), text)
             }
@@ -136,6 +142,8 @@ pub(crate) struct Applicant {
     pub unix_name: u64,
     /// How much longer it will wait.
     pub patience: Duration,
+    /// If so, it calls only to tell the others.
+    pub is_out_of_files: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -191,6 +199,11 @@ impl Peer {
             cores_per_rank: 1.0,
             unix_name: 0,
         }
+    }
+
+    /// See [`set_zone`].
+    pub(super) fn set_zone(&mut self, zone: u32) {
+        set_zone(&mut self.address, zone);
     }
 
     /// Whether this is the place that was given for that very application.

@@ -25,8 +25,8 @@ pub struct Options {
     /// `TIERCE_SITE`: the name of this node's site. Ranks with one name are near each other. By
     /// default, sites are found by measuring.
     pub site: Option<String>,
-    /// `TIERCE_PORT`: where rank 0 listens. By default `MASTER_PORT`, or the port after it under
-    /// `torchrun`, which holds that one.
+    /// `TIERCE_PORT`: where rank 0 listens. By default `MASTER_PORT`. `torchrun` holds that one, so
+    /// there it is the first of [`ports`](Self::ports), or one from 10000 to 25999 that follows from it.
     pub port: Option<u16>,
     /// `TIERCE_PORTS`: where else ranks may listen, such as `40000-40099`. By default, on any free port.
     pub ports: Option<RangeInclusive<u16>>,

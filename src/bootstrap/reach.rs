@@ -4,7 +4,7 @@ use super::{
     message::{Peer, Probe, Refusal, Reply},
     probing::ANSWER_MARGIN,
 };
-use crate::{net::Socket, observe::log_aside, topology::Rank};
+use crate::{limits::is_out_of_files, net::Socket, observe::log_aside, topology::Rank};
 use std::{
     collections::{BTreeMap, HashSet},
     io,
@@ -48,7 +48,7 @@ pub(super) async fn find_unreachable(Probe { targets, patience }: Probe) -> Vec<
 }
 
 fn is_own_fault(cause: &io::Error) -> bool {
-    matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS))
+    is_out_of_files(cause) || cause.raw_os_error() == Some(libc::ENOBUFS)
 }
 
 /// Rank 0's part. It marks the nodes that it cannot call as hidden, and notes the pairs that connect

@@ -1,41 +1,42 @@
 //! Forms a job: every rank listens, then applies to rank 0, which answers all with the address table.
 
 use super::{
-    invitation::{Invitation, RootAddress},
+    Agent,
+    accusation::Charge,
+    application::GRACE,
+    invitation::{Invitation, Progress, RootAddress},
     listening::Listener,
     machine::Machine,
     message::{AddressTable, Applicant, Hello, Refusal, Reply},
-    probing::{find_nearest, measure_sites, patience_for},
-    reach::{check_reach, find_unreachable},
+    probing::{measure_sites, patience_for},
+    reach::check_reach,
     root::Root,
     sites::{Claim, Finder, LONGEST_ROUND_TRIP},
 };
 use crate::{
-    error::{Error, Result},
-    net::{Failure, Socket, admit, encode, random, unix_address},
+    error::{ErrorKind, Result},
+    limits::free_descriptors,
+    net::{Socket, admit, encode, random, unix_address},
     observe::log_aside,
-    topology::{Endpoint, Host, Rank},
+    topology::{Endpoint, Rank},
     transport::can_share_memory,
 };
 use std::{
-    collections::HashMap,
-    io,
-    net::{IpAddr, SocketAddr},
+    collections::{HashMap, HashSet},
+    net::Ipv4Addr,
     time::Duration,
 };
 use tokio::{
     sync::mpsc,
     task::JoinSet,
-    time::{Instant, sleep, sleep_until, timeout_at},
+    time::{Instant, sleep_until, timeout_at},
 };
 
 /// How long rank 0 stays to tell latecomers why the job failed.
 const LINGER: Duration = Duration::from_secs(2);
-/// How long past its timeout a rank waits for rank 0 to say who is missing.
-const GRACE: Duration = Duration::from_millis(1500);
-/// A rank gives up at so many failed handshakes.
-const MAX_REFUSALS: u32 = 3;
-const LONGEST_RETRY: Duration = Duration::from_millis(250);
+/// The descriptors that a rank needs for its listeners, its sleep and its first links. Rank 0 also needs
+/// one for each other rank.
+const LEAST_FILES: usize = 12;
 
 pub(crate) type Arrivals = mpsc::Receiver<(Socket, Hello)>;
 
@@ -45,6 +46,7 @@ pub(crate) struct Formed {
     pub table: AddressTable,
     /// Known to rank 0 alone.
     pub processes: HashMap<Rank, u64>,
+    pub agent: Option<Agent>,
     pub arrivals: Arrivals,
     /// Calls from ranks that had the address table first.
     pub early: Vec<(Socket, Hello)>,
@@ -59,55 +61,88 @@ struct Client {
 }
 
 impl Invitation {
-    pub(crate) async fn join(&self, listening: impl FnOnce(u16)) -> Result<Formed> {
+    pub(crate) async fn join(&self, tell: impl Fn(Progress)) -> Result<Formed> {
+        let formed = self.form(tell).await;
+        if let (Err(error), Some(agent)) = (&formed, &self.agent) {
+            let is_late = error.kind() == ErrorKind::Timeout;
+            let charge = if is_late { Charge::Absent } else { Charge::Failed };
+            agent.accuse(charge, error.ranks().iter().copied());
+        }
+        formed
+    }
+
+    async fn form(&self, tell: impl Fn(Progress)) -> Result<Formed> {
         let deadline = Instant::now() + self.timeout;
         let (sender, mut arrivals) = mpsc::channel(64);
-        let serve =
-            |listener| drop(tokio::spawn(admit(self.token.clone(), listener, sender.clone())));
-        let Listener { socket, address, is_provisional: provisional, inner_address } =
-            self.listen()?;
-        serve(socket);
-        let mut more_cards = Vec::new();
-        for &card in &self.more_cards {
-            let listener = self.listen_on_card(card)?;
-            more_cards.push(listener.address);
-            serve(listener.socket);
-        }
-        listening(address.port());
-        let unix_name = random();
-        let unix = unix_address(unix_name).and_then(|address| Socket::listen(&address));
-        let machine = Machine::here(unix.is_ok() && can_share_memory());
-        unix.map(serve).ok();
-        let me = Applicant {
-            identity: self.identity.clone(),
-            rank: self.rank,
-            world_size: self.world_size,
-            endpoints: if let RootAddress::Listed(list) = &self.root_address {
-                list.clone()
-            } else {
-                Vec::new()
-            },
-            address,
-            provisional,
-            inner_address,
-            more_cards,
-            site: self.site.clone(),
-            round_trip: Duration::ZERO,
-            called: None,
-            machine,
-            unix_name,
-            patience: self.timeout,
-        };
+        let me = self.open(&sender)?;
+        tell(Progress::Listening(me.address.port()));
         let mut early = Vec::new();
         let (table, processes) = if self.rank.0 == 0 {
             self.serve_as_root(Root::new(me.clone()), &mut arrivals, deadline).await?
+        } else if me.is_out_of_files {
+            // If rank 0 is there, the others hear the cause too.
+            let _ = self.apply(&me, deadline.min(Instant::now() + LINGER), tell).await;
+            return Err(me.out_of_files().into());
         } else {
             tokio::select! {
-                table = self.apply(&me, deadline) => (table?, HashMap::new()),
+                table = self.apply(&me, deadline, tell) => (table?, HashMap::new()),
                 conflict = hold_calls(&me, &mut arrivals, &mut early) => return Err(conflict.into()),
             }
         };
-        Ok(Formed { me, table, processes, arrivals, early })
+        Ok(Formed { me, table, processes, agent: self.agent.clone(), arrivals, early })
+    }
+
+    /// Starts this rank's listeners, and describes it. One that is short of descriptors opens only what
+    /// it takes to say so.
+    fn open(&self, arrivals: &mpsc::Sender<(Socket, Hello)>) -> Result<Applicant> {
+        let is_root = self.rank.0 == 0;
+        let needed = LEAST_FILES + if is_root { self.world_size } else { 0 };
+        let endpoints = match &self.root_address {
+            RootAddress::Listed(list) => list.clone(),
+            _ => Vec::new(),
+        };
+        let mut me = Applicant {
+            identity: self.identity.clone(),
+            rank: self.rank,
+            world_size: self.world_size,
+            endpoints,
+            address: (self.interface.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), 0).into(),
+            provisional: self.interface.is_none(),
+            inner_address: None,
+            more_cards: Vec::new(),
+            site: self.site.clone(),
+            round_trip: Duration::ZERO,
+            called: None,
+            machine: Machine::default(),
+            unix_name: random(),
+            patience: self.timeout,
+            is_out_of_files: free_descriptors() < needed as u64,
+        };
+        if me.is_out_of_files && !is_root {
+            return Ok(me);
+        }
+
+        let serve =
+            |socket| drop(tokio::spawn(admit(self.token.clone(), socket, arrivals.clone())));
+        let Listener { socket, address, is_provisional, inner_address } = self.listen()?;
+        serve(socket);
+        me.address = address;
+        me.provisional = is_provisional;
+        me.inner_address = inner_address;
+        if me.is_out_of_files {
+            return Ok(me);
+        }
+        for &card in &self.more_cards {
+            let listener = self.listen_on_card(card)?;
+            me.more_cards.push(listener.address);
+            serve(listener.socket);
+        }
+        let unix = unix_address(me.unix_name).and_then(|address| Socket::listen(&address));
+        me.machine = Machine::here(unix.is_ok() && can_share_memory());
+        if let Ok(socket) = unix {
+            serve(socket);
+        }
+        Ok(me)
     }
 
     async fn serve_as_root(
@@ -132,10 +167,22 @@ impl Invitation {
             Ok(table) => return Ok((table, processes.collect())),
             Err(refusal) => refusal,
         };
-        if let Refusal::Conflict(..) = refusal {
-            let leave = Instant::now() + LINGER;
-            while let Ok(Some((socket, _))) = timeout_at(leave, arrivals.recv()).await {
-                let _ = socket.write_now(&reply);
+        let mut told: HashSet<_> = clients.into_keys().chain([self.rank]).collect();
+        let has_latecomers = |told: &HashSet<Rank>| match refusal {
+            // Then nobody knows how many ranks there are.
+            Refusal::Conflict(..) => true,
+            Refusal::Unable(rank, _) => {
+                told.len() + usize::from(!told.contains(&rank)) < self.world_size
+            }
+            _ => false,
+        };
+        let leave = Instant::now() + LINGER;
+        while has_latecomers(&told)
+            && let Ok(Some((socket, hello))) = timeout_at(leave, arrivals.recv()).await
+        {
+            let _ = socket.write_now(&reply);
+            if let Hello::Join(applicant) = hello {
+                told.insert(applicant.rank);
             }
         }
         Err(refusal.into())
@@ -148,6 +195,9 @@ impl Invitation {
         deadline: Instant,
     ) -> Result<AddressTable, Refusal> {
         let mut peers = root.peers();
+        if let Some(zone) = clients.values().find_map(|client| client.socket.zone()) {
+            peers.iter_mut().for_each(|peer| peer.set_zone(zone));
+        }
         let claim = |rank| {
             let applicant = root.applicant(rank).expect("nobody is missing");
             Claim {
@@ -175,6 +225,9 @@ impl Invitation {
         arrivals: &mut Arrivals,
         own_deadline: Instant,
     ) -> Result<(), Refusal> {
+        if root.own().is_out_of_files {
+            return Err(root.own().out_of_files());
+        }
         let mut visits = JoinSet::new();
         let mut round = Instant::now() + Duration::from_secs(1);
         let mut deadline = own_deadline;
@@ -224,108 +277,6 @@ impl Invitation {
         };
         missing.take(16).map(visit).collect()
     }
-
-    /// Calls rank 0 until it answers, since it may start last.
-    async fn apply(&self, me: &Applicant, deadline: Instant) -> Result<AddressTable> {
-        let (host, port) = match &self.root_address {
-            RootAddress::Listed(list) => (list[0].host.clone(), list[0].address.port()),
-            RootAddress::Master(host, port) => (host.clone(), *port),
-            RootAddress::Published(addresses, port) => (self.choose(addresses, *port).await, *port),
-        };
-        let mut problem = String::from("it did not answer");
-        let mut pause = Duration::from_millis(2);
-        let mut refusals = 1;
-        let mut warning = Instant::now() + Duration::from_secs(10);
-        while Instant::now() < deadline {
-            match timeout_at(deadline + GRACE, self.apply_once(me, &host, port, deadline)).await {
-                Ok(Ok(Reply::AddressTable(table))) if table.peers.len() == self.world_size => {
-                    return Ok(table);
-                }
-                Ok(Ok(Reply::Refused(refusal))) => return Err(refusal.into()),
-                Ok(Ok(_)) => {
-                    problem =
-                        "an earlier job, or another live context in this process, holds its port"
-                            .into()
-                }
-                Ok(Err(Failure::Io(cause))) => problem = cause.to_string(),
-                // Bytes that are changed on the way look the same, but not time after time.
-                Ok(Err(failure)) if refusals < MAX_REFUSALS => {
-                    refusals += 1;
-                    problem = failure.to_string();
-                }
-                Ok(Err(failure)) => {
-                    return Err(Error::join(format!(
-                        "{} was refused by rank 0 ({host}:{port}): {failure}",
-                        self.rank
-                    )));
-                }
-                Err(_) => problem = "it did not answer: another program may hold that port".into(),
-            }
-            if Instant::now() >= warning {
-                log_aside!(WARN, "{} is waiting for rank 0 ({host}:{port}): {problem}", self.rank);
-                warning += Duration::from_secs(60);
-            }
-            sleep(pause).await;
-            pause = (pause * 3 / 2).min(LONGEST_RETRY);
-        }
-        let waited = self.timeout;
-        let text = format!(
-            "timed out after {waited:.1?} (TIERCE_TIMEOUT): missing rank 0 ({host}:{port}): {problem}"
-        );
-        Err(Refusal::Missing(vec![Rank(0)], text).into())
-    }
-
-    /// The first address that answers with the token. On another machine, a `docker0` does not.
-    async fn choose(&self, addresses: &[IpAddr], port: u16) -> Host {
-        for patience in [1, 10].map(Duration::from_secs) {
-            for &ip in addresses {
-                let answer = timeout_at(
-                    Instant::now() + patience,
-                    self.token.call(&SocketAddr::new(ip, port).into()),
-                )
-                .await;
-                if answer.is_ok_and(|socket| socket.is_ok()) {
-                    return ip.into();
-                }
-            }
-        }
-        addresses.last().map_or_else(Host::localhost, |&ip| ip.into())
-    }
-
-    async fn apply_once(
-        &self,
-        me: &Applicant,
-        host: &Host,
-        port: u16,
-        deadline: Instant,
-    ) -> Result<Reply, Failure> {
-        // A scheduler may create the name only when rank 0 starts, so it is looked up each time.
-        let ip = host
-            .resolve()
-            .map_err(|cause| io::Error::other(format!("MASTER_ADDR does not resolve: {cause}")))?;
-        let socket = self.token.call(&SocketAddr::new(ip, port).into()).await?;
-        socket.keep_alive();
-        let mut me = me.clone();
-        me.called = socket.peer_address();
-        me.round_trip = socket.least_round_trip().unwrap_or_default();
-        me.patience = deadline.saturating_duration_since(Instant::now());
-        if let Some(route) =
-            socket.local_address().map(|local| local.ip()).filter(|_| me.provisional)
-        {
-            me.provisional = route.is_loopback();
-            if !route.is_loopback() || me.address.ip().is_unspecified() {
-                me.address.set_ip(route);
-            }
-        }
-        socket.send(&Hello::Join(Box::new(me))).await?;
-        loop {
-            match socket.receive(&mut Vec::new()).await? {
-                Reply::Measure(probe) => socket.send(&find_nearest(probe).await).await?,
-                Reply::Reach(probe) => socket.send(&find_unreachable(probe).await).await?,
-                reply => return Ok(reply),
-            }
-        }
-    }
 }
 
 /// Gives the new client's deadline, if there is one. Fails if nobody can go on.
@@ -369,9 +320,15 @@ async fn hold_calls(
             early.push((socket, hello));
             continue;
         };
-        if let Err(conflict @ Refusal::Conflict(..)) = visitor.check(me) {
-            let _ = socket.send(&Reply::Refused(conflict.clone())).await;
-            return conflict;
+        match visitor.check(me) {
+            Err(conflict @ Refusal::Conflict(..))
+                if visitor.rank.0 == 0 || !me.endpoints.is_empty() =>
+            {
+                let _ = socket.send(&Reply::Refused(conflict.clone())).await;
+                return conflict;
+            }
+            // Another rank is searching for rank 0, and has found this one.
+            _ => socket.send_now(&Reply::Later),
         }
     }
     std::future::pending().await

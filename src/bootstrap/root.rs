@@ -1,14 +1,26 @@
 //! The decisions of the bootstrap root, rank 0, while a job forms: who may join, and at which address.
 
-use super::message::{Applicant, Peer, Refusal};
-use crate::{error::listed, topology::Rank};
+use super::{
+    message::{Applicant, Peer, Refusal},
+    neighbours::{cores_per_rank, fit_shared_memory},
+};
+use crate::{error::listed, limits::OUT_OF_FILES, topology::Rank};
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashSet,
     net::{IpAddr, SocketAddr},
     time::Duration,
 };
 
 impl Applicant {
+    pub fn out_of_files(&self) -> Refusal {
+        // It may have no port, and may not know its address yet.
+        let text = match self.address.ip() {
+            ip if ip.is_unspecified() => format!("{} cannot join: {OUT_OF_FILES}", self.rank),
+            ip => format!("{} ({ip}) cannot join: {OUT_OF_FILES}", self.rank),
+        };
+        Refusal::Unable(self.rank, text)
+    }
+
     /// Whether `other` means the same job as this rank.
     pub fn check(&self, other: &Self) -> Result<(), Refusal> {
         let we = self.rank;
@@ -67,6 +79,9 @@ impl Root {
 
     pub fn admit(&mut self, applicant: Applicant, reached: IpAddr) -> Result<(), Refusal> {
         self.own.check(&applicant)?;
+        if applicant.is_out_of_files {
+            return Err(applicant.out_of_files());
+        }
         let rank = applicant.rank;
         // The same application comes again if its connection has broken.
         let is_other = |first: &&Applicant| rank.0 == 0 || first.unix_name != applicant.unix_name;
@@ -122,19 +137,13 @@ impl Root {
     /// Everyone's place, once nobody is missing. Sites have yet to be found.
     pub fn peers(&self) -> Vec<Peer> {
         let everyone = || (0..self.clients.len()).filter_map(|rank| self.applicant(Rank(rank)));
-        let mut machines = HashMap::<u64, (usize, HashSet<u16>)>::new();
-        for Applicant { machine, .. } in everyone() {
-            let (ranks, cores) = machines.entry(machine.kernel).or_default();
-            *ranks += 1;
-            cores.extend(&machine.cores);
-        }
+        let machines: Vec<_> = everyone().map(|applicant| &applicant.machine).collect();
         let root_ip = self.root_ip();
-        let peer = |applicant: &Applicant| {
+        let peer = |(applicant, cores_per_rank): (&Applicant, f32)| {
             let Applicant { mut address, more_cards, machine, unix_name, .. } = applicant.clone();
             if applicant.provisional && (!root_ip.is_loopback() || address.ip().is_unspecified()) {
                 address.set_ip(root_ip);
             }
-            let (ranks, cores) = &machines[&machine.kernel];
             Peer {
                 address,
                 more_cards,
@@ -148,11 +157,13 @@ impl Root {
                 },
                 site: 0,
                 memory_domain: machine.memory_domain,
-                cores_per_rank: cores.len() as f32 / *ranks as f32,
+                cores_per_rank,
                 unix_name,
             }
         };
-        everyone().map(peer).collect()
+        let mut peers: Vec<_> = everyone().zip(cores_per_rank(&machines)).map(peer).collect();
+        fit_shared_memory(&mut peers, &machines);
+        peers
     }
 
     /// An address that some rank has called, and that NAT has turned into one of rank 0's own.
@@ -196,6 +207,7 @@ mod tests {
                 machine: Default::default(),
                 unix_name: 0,
                 patience: Duration::ZERO,
+                is_out_of_files: false,
             }
         };
         let mut root = Root::new(applicant(0));

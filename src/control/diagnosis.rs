@@ -5,7 +5,7 @@ use super::{
     process_set::ProcessSet,
 };
 use crate::{
-    bootstrap::AddressTable,
+    bootstrap::{AddressTable, Charge},
     error::{Error, ErrorKind, listed},
     op::Signature,
     topology::ProcessId,
@@ -21,7 +21,7 @@ pub(super) fn diagnose(
 ) -> Error {
     let names = Names::new(members, table);
     let limit = table.peer_timeout;
-    let (kind, blamed, message) = match cause {
+    let (kind, blamed, mut message) = match cause {
         &Cause::Lost(process, loss) => {
             let how = match loss {
                 Loss::Left => "it dropped its context, or exited".into(),
@@ -94,9 +94,31 @@ pub(super) fn diagnose(
             )
         }
     };
+    message += &names.first_numbers(&blamed);
     let mut blamed: Vec<_> = blamed.into_iter().map(|process| names.place(process)).collect();
     blamed.sort_unstable();
     Error::new(kind, blamed, message)
+}
+
+/// What the launcher is told of a cause: what was done, and by whom.
+pub(super) fn charge(cause: &Cause, members: &[ProcessId]) -> Option<(Charge, Vec<ProcessId>)> {
+    match *cause {
+        Cause::Lost(process, Loss::Silent | Loss::CutOff(_) | Loss::Blocked(_)) => {
+            Some((Charge::Silent, vec![process]))
+        }
+        Cause::Lost(process, _) => Some((Charge::Ended, vec![process])),
+        Cause::Broken { process, .. } | Cause::Aborted { process, .. } => {
+            Some((Charge::Failed, vec![process]))
+        }
+        Cause::Unanswered { by, .. } => Some((Charge::Absent, vec![by?])),
+        Cause::Stalled { ref present, .. } => Some((Charge::Absent, missing(present, members))),
+        Cause::Unreachable { .. } | Cause::Mismatch(_) | Cause::Disagreement(..) => None,
+    }
+}
+
+fn missing(present: &ProcessSet, members: &[ProcessId]) -> Vec<ProcessId> {
+    let present: HashSet<_> = present.iter().collect();
+    members.iter().filter(|process| !present.contains(process)).copied().collect()
 }
 
 /// The members that are not in a stalled call, and the same in words.
@@ -105,9 +127,7 @@ pub(super) fn absentees(
     members: &[ProcessId],
     table: &AddressTable,
 ) -> (Vec<ProcessId>, String) {
-    let present: HashSet<_> = present.iter().collect();
-    let missing: Vec<_> =
-        members.iter().filter(|process| !present.contains(process)).copied().collect();
+    let missing = missing(present, members);
     let words = if missing.is_empty() {
         "every rank entered it, but no data moved: check the links and the GPUs".into()
     } else {
@@ -136,6 +156,18 @@ impl<'a> Names<'a> {
         match self.table.peers.get(process.0) {
             Some(peer) => format!("rank {} ({})", self.place(process), peer.address),
             None => format!("rank {}", process.0),
+        }
+    }
+
+    /// In a group or after a shrink, ranks differ from those in the launcher's output and logs.
+    fn first_numbers(&self, processes: &[ProcessId]) -> String {
+        let renumbered = processes.iter().filter(|&&process| self.place(process) != process.0);
+        let notes = renumbered.map(|&process| {
+            format!("rank {} here joined the job as rank {}", self.place(process), process.0)
+        });
+        match listed(notes) {
+            notes if notes.is_empty() => notes,
+            notes => format!("; {notes}"),
         }
     }
 

@@ -3,6 +3,7 @@
 use super::shared::Shared;
 use crate::{
     bootstrap::{Hello, Peer, Purpose, Reply},
+    limits::is_out_of_files,
     net::{Failure, Socket, Token, unix_address},
     observe::log_aside,
     topology::ProcessId,
@@ -33,6 +34,8 @@ pub(super) enum Dialled {
     GivenUp,
     /// This process is out of descriptors.
     Exhausted,
+    /// The called process is.
+    PeerExhausted,
     /// The caller has changed its mind.
     Unneeded,
 }
@@ -203,6 +206,7 @@ fn outcome((socket, reply): (Socket, Reply), purpose: Purpose) -> Option<Dialled
     match reply {
         Reply::Welcome => Some(Dialled::Connected(socket, purpose)),
         Reply::Busy => None,
+        Reply::OutOfFiles => Some(Dialled::PeerExhausted),
         Reply::GivenUp => Some(Dialled::GivenUp),
         _ => Some(Dialled::Refused("another job holds its port".into())),
     }
@@ -210,7 +214,7 @@ fn outcome((socket, reply): (Socket, Reply), purpose: Purpose) -> Option<Dialled
 
 /// The same. A process that is out of descriptors must not take that for another's silence.
 fn end_for(cause: &io::Error, is_sure: bool) -> Option<Dialled> {
-    if cause.raw_os_error() == Some(libc::EMFILE) {
+    if is_out_of_files(cause) {
         return Some(Dialled::Exhausted);
     }
     let is_refused = is_sure && cause.kind() == io::ErrorKind::ConnectionRefused;

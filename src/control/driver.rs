@@ -3,18 +3,19 @@
 use super::{
     command::Command,
     connections::Connections,
-    diagnosis::absentees,
+    diagnosis::{absentees, charge},
     dialling::{Dialled, Dialler},
     inquiry,
-    linker::{Linker, OUT_OF_FILES},
+    linker::Linker,
     message::{AbortRecord, Cause, Loss, Status},
     protocol::{Calls, Input, Output, Protocol, TICK},
     shared::Shared,
     watch::{Departure, Watch},
 };
 use crate::{
-    bootstrap::{Applicant, Formed, Hello, Purpose, Refusal, Reply},
+    bootstrap::{Agent, Applicant, Formed, Hello, Purpose, Refusal, Reply},
     error::Error,
+    limits::OUT_OF_FILES,
     net::{Hangups, Socket},
     observe::log_aside,
     topology::{ContextId, ProcessId, Rank},
@@ -71,6 +72,7 @@ struct Driver {
     application: Applicant,
     /// Tells the processes that joined from later ones with their ranks. Only rank 0 knows them.
     processes: HashMap<Rank, u64>,
+    agent: Option<Agent>,
     protocol: Protocol,
     connections: Connections,
     linker: Linker,
@@ -84,7 +86,7 @@ struct Driver {
 
 /// Serves the job until this process has left it, or `commands` closes.
 pub(super) async fn drive(
-    Formed { me: application, processes, mut arrivals, early, .. }: Formed,
+    Formed { me: application, processes, agent, mut arrivals, early, .. }: Formed,
     dialler: Dialler,
     hangups: Hangups,
     mut commands: mpsc::UnboundedReceiver<Command>,
@@ -102,6 +104,7 @@ pub(super) async fn drive(
         me,
         application,
         processes,
+        agent,
         watches,
         memory: None,
         has_failed: false,
@@ -191,7 +194,8 @@ impl Driver {
                 Output::Probe(process) => self.connections.probe(process),
                 Output::CallBack(from, request) => self.linker.call_back(from, request),
                 Output::Failed(record) => {
-                    self.tell_context(record.context, |watch| watch.fail(&record))
+                    self.testify(&record);
+                    self.tell_context(record.context, |watch| watch.fail(&record));
                 }
                 Output::Departed { context, process, from_call, loss, frames } => {
                     let departure = Departure { loss, frames };
@@ -204,6 +208,16 @@ impl Driver {
                 }
                 Output::Roll(roll) => self.warn_of_call(&roll),
             }
+        }
+    }
+
+    /// Tells `tierce run` who is at fault, if it has started this job.
+    fn testify(&self, record: &AbortRecord) {
+        if let Some(agent) = &self.agent
+            && let Some(watch) = self.watches.get(&record.context)
+            && let Some((charge, accused)) = charge(&record.cause, &watch.members)
+        {
+            agent.accuse(charge, accused.into_iter().map(|process| process.0));
         }
     }
 

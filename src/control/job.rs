@@ -11,25 +11,31 @@ use super::{
     shrink::Fate,
 };
 use crate::{
-    bootstrap::{AddressTable, Invitation, Peer, RoundTrips},
+    bootstrap::{AddressTable, Invitation, Peer, Progress, Refusal, RoundTrips},
     error::{Error, Result},
+    limits::{OUT_OF_FILES, make_room_for, spare_descriptor},
     net::{Hangups, random},
-    observe::Trace,
-    topology::{Estimates, MAX_RANKS, NodeSet, ProcessId, Speed},
+    observe::{Trace, flush_lines},
+    topology::{Estimates, MAX_RANKS, NodeSet, ProcessId, Rank, Speed},
     transport::Links,
 };
-use rustix::process::{Resource, getrlimit, setrlimit};
 use std::{
     net::Ipv4Addr,
     path::Path,
-    sync::{Arc, atomic::Ordering},
+    sync::{
+        Arc,
+        atomic::Ordering,
+        mpsc::{Receiver, RecvTimeoutError},
+    },
     thread::JoinHandle,
-    time::Duration,
+    time::{Duration, Instant},
 };
 use tokio::sync::mpsc;
 
 /// How long leaving a job waits for a log that takes no more lines.
 const LOG_GRACE: Duration = Duration::from_secs(1);
+/// How often the joining thread hears that rank 0 has yet to be found.
+const SEARCH_PERIOD: Duration = Duration::from_millis(200);
 
 /// Dropping it leaves the job, and frees its ports.
 pub(crate) struct Job {
@@ -41,16 +47,30 @@ pub(crate) struct Job {
 }
 
 enum Joining {
-    Listening(u16),
+    Progress(Progress),
     Ended(Result<Arc<Shared>>),
 }
 
 impl Job {
-    /// Waits for the other ranks. `listening` hears this rank's port first, and may call it off.
+    /// Raises the limit on open files for a job of this size. Fails if not even one can be opened, since
+    /// reading the settings would then fail for reasons that mislead.
+    pub(crate) fn make_room(rank: Rank, world_size: usize) -> Result<()> {
+        if world_size > 1 {
+            // The leader holds a connection to every process, and an all-to-all one more. A node's
+            // first process briefly holds another to each of its neighbours.
+            make_room_for((4 * world_size + 2 * MAX_FLOWS + 256) as u64);
+        }
+        let problem =
+            || Refusal::Unable(rank, format!("{rank} cannot join: {OUT_OF_FILES}")).into();
+        spare_descriptor().map(drop).ok_or_else(problem)
+    }
+
+    /// Waits for the other ranks. `watch` hears when this rank listens, and then at intervals for as
+    /// long as it searches for rank 0. It may call the join off.
     pub(crate) fn join(
         invitation: Invitation,
         log: tracing::Dispatch,
-        mut listening: impl FnMut(u16) -> Result<()>,
+        watch: impl FnMut(Progress) -> Result<()>,
     ) -> Result<Arc<Self>> {
         if invitation.world_size == 1 {
             let only = Peer::at((Ipv4Addr::LOCALHOST, 0).into());
@@ -63,7 +83,6 @@ impl Job {
             };
             return Ok(Self::new(Shared::new(ProcessId(0), table, None)?, log, None));
         }
-        make_room_for(invitation.world_size);
         let (commands, inbox) = mpsc::unbounded_channel();
         let (tell, hear) = std::sync::mpsc::channel();
         let dispatch = log.clone();
@@ -73,11 +92,7 @@ impl Job {
         };
         let thread = spawn_background("tierce-control", serve)
             .map_err(|cause| Error::system("start the control thread", cause))?;
-        let outcome = hear.iter().find_map(|news| match news {
-            Joining::Listening(port) => listening(port).err().map(Err),
-            Joining::Ended(outcome) => Some(outcome),
-        });
-        match outcome.unwrap_or_else(|| Err(Error::join("the control thread died"))) {
+        match await_join(&hear, watch) {
             Ok(shared) => Ok(Self::new(shared, log, Some((commands, thread)))),
             Err(error) => {
                 drop(commands);
@@ -185,6 +200,35 @@ impl Drop for Job {
     }
 }
 
+fn await_join(
+    news: &Receiver<Joining>,
+    mut watch: impl FnMut(Progress) -> Result<()>,
+) -> Result<Arc<Shared>> {
+    let mut next_look = None::<Instant>;
+    let mut is_searching = false;
+    loop {
+        let patience =
+            next_look.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
+        match news.recv_timeout(patience) {
+            Ok(Joining::Ended(outcome)) => return outcome,
+            Ok(Joining::Progress(listening @ Progress::Listening(_))) => watch(listening)?,
+            Ok(Joining::Progress(progress)) => is_searching = progress == Progress::Searching,
+            Err(RecvTimeoutError::Timeout) => {
+                next_look = None;
+                if is_searching {
+                    watch(Progress::Searching)?;
+                }
+            }
+            Err(RecvTimeoutError::Disconnected) => {
+                return Err(Error::join("the control thread died"));
+            }
+        }
+        if is_searching {
+            next_look.get_or_insert_with(|| Instant::now() + SEARCH_PERIOD);
+        }
+    }
+}
+
 /// The control thread's whole life. It ends when `inbox` closes.
 fn serve(
     invitation: Invitation,
@@ -195,7 +239,7 @@ fn serve(
     let tell = |news| drop(caller.send(news));
     let work = async {
         let formed = tokio::select! {
-            formed = invitation.join(|port| tell(Joining::Listening(port))) => formed?,
+            formed = invitation.join(|progress| tell(Joining::Progress(progress))) => formed?,
             _ = inbox.recv() => return Ok(()),
         };
         let shared = Shared::new(ProcessId(invitation.rank.0), formed.table.clone(), Some(outbox))?;
@@ -205,12 +249,11 @@ fn serve(
         drive(formed, Dialler { shared, token: invitation.token }, hangups, inbox).await;
         Ok(())
     };
-    // Only the log uses the blocking pool. With one thread, its lines keep their order.
+    // Only the resolver uses the blocking pool.
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .max_blocking_threads(1)
         .thread_keep_alive(Duration::from_millis(100))
-        .thread_name("tierce-log")
+        .thread_name("tierce-resolver")
         .build();
     let runtime = match runtime {
         Ok(runtime) => runtime,
@@ -221,20 +264,6 @@ fn serve(
     if let Err(error) = runtime.block_on(work) {
         tell(Joining::Ended(Err(error)));
     }
-    // Lines that are still queued would be dropped with the runtime.
-    let logged = runtime.spawn_blocking(|| ());
-    let _ = runtime.block_on(async { tokio::time::timeout(LOG_GRACE, logged).await });
-    runtime.shutdown_timeout(LOG_GRACE);
-}
-
-/// The leader holds a connection to every process, and an all-to-all one more. A node's first
-/// process briefly holds another to each of its neighbours.
-fn make_room_for(world_size: usize) {
-    let mut limit = getrlimit(Resource::Nofile);
-    let needed = 4 * world_size as u64 + 256 + 2 * MAX_FLOWS as u64;
-    if limit.current.is_some_and(|current| current < needed) {
-        limit.current = Some(limit.maximum.map_or(needed, |maximum| maximum.min(needed)));
-        // If this fails, the call that runs out of descriptors says so.
-        let _ = setrlimit(Resource::Nofile, limit);
-    }
+    runtime.shutdown_background();
+    flush_lines(LOG_GRACE);
 }

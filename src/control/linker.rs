@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     bootstrap::{Ailment, LinkRequest, Purpose, Reply},
+    limits::{OUT_OF_FILES, spare_descriptor},
     net::{Hangups, LinkError, Socket},
     observe::log_aside,
     topology::ProcessId,
@@ -27,7 +28,6 @@ use std::{
 };
 use tokio::sync::mpsc;
 
-pub(super) const OUT_OF_FILES: &str = "it has too many open files: raise `ulimit -n`";
 /// With so many more processes in a job, links beat once less often.
 const PROCESSES_PER_BEAT: usize = 2048;
 
@@ -160,6 +160,11 @@ impl Linker {
     pub fn accept(&mut self, peer: ProcessId, purpose: Purpose, socket: Socket) {
         match purpose {
             _ if self.is_severed(peer) => socket.send_now(&Reply::GivenUp),
+            // The listener needs its last descriptor back, to answer the next caller.
+            Purpose::Link(_) if self.generation(peer) == 0 && spare_descriptor().is_none() => {
+                socket.send_now(&Reply::OutOfFiles);
+                self.end(peer, LinkError::Local(OUT_OF_FILES.into()));
+            }
             Purpose::Link(request) if request.generation > self.generation(peer) => {
                 socket.send_now(&Reply::Welcome);
                 self.connect(peer, socket, request);
@@ -298,6 +303,9 @@ impl Linker {
             }
             Dialled::Connected(..) | Dialled::Unneeded => {}
             Dialled::Exhausted => return self.end(peer, LinkError::Local(OUT_OF_FILES.into())),
+            Dialled::PeerExhausted => {
+                return self.end(peer, LinkError::Remote(OUT_OF_FILES.into()));
+            }
             Dialled::GivenUp => return,
             // If the peer has ended, the leader will say so. The next beat calls again.
             Dialled::Refused(reason) => {

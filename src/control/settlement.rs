@@ -144,6 +144,7 @@ fn cause(membership: &Membership, trouble: Trouble, call: Signature) -> Cause {
         Trouble::Mismatch(peer, theirs) => Cause::mismatch([(me, call), (process(peer), theirs)]),
         Trouble::Disagreement(peer, sides) => Cause::Disagreement(process(peer), sides),
         Trouble::Local(reason) => Cause::Broken { process: me, reason },
+        Trouble::Remote(peer, reason) => Cause::Broken { process: process(peer), reason },
         Trouble::Aborted(reason) => {
             Cause::Aborted { process: me, reason: reason.chars().take(MAX_REASON).collect() }
         }

@@ -12,6 +12,8 @@ pub(crate) enum LinkError {
     Unreachable(Box<str>),
     /// The fault is this process's own.
     Local(Box<str>),
+    /// It is alive but cannot keep the link, for this reason.
+    Remote(Box<str>),
 }
 
 /// One connection has ended. That says nothing of the process at its other end.

@@ -15,7 +15,7 @@ use std::{io, sync::Arc};
 
 const MAGIC: [u8; 6] = *b"tierce";
 /// Covers the control messages, the frames, the shared memory and the rule that cuts chunks.
-const VERSION: u16 = 5;
+const VERSION: u16 = 6;
 /// Every version's greeting starts with so many bytes, laid out alike.
 const COMMON_BYTES: usize = 24;
 /// The listener's Noise message holds its greeting, which nothing else would vouch for.
@@ -119,9 +119,13 @@ impl Token {
         Self { secret: secret.into(), encrypts }
     }
 
-    /// Connects, and completes the handshake.
-    pub(crate) async fn call(&self, address: &SockAddr) -> Result<Socket, Failure> {
-        self.greet(Socket::connect(address).await?).await?.check_listener().await
+    pub(crate) fn encrypts(&self) -> bool {
+        self.encrypts
+    }
+
+    /// The caller's part of a whole handshake, on a new connection.
+    pub(crate) async fn shake_hands(&self, socket: Socket) -> Result<Socket, Failure> {
+        self.greet(socket).await?.check_listener().await
     }
 
     /// Calls, says what for, and waits for the reply.
@@ -253,7 +257,8 @@ mod tests {
         caller.write_all(&opening).await.unwrap();
         assert!(refused(token.answer(&listener.accept().await.unwrap()).await.err()));
 
-        let (called, _socket) = tokio::join!(token.call(&address), async {
+        let caller = Socket::connect(&address).await.unwrap();
+        let (called, _socket) = tokio::join!(token.shake_hands(caller), async {
             let socket = listener.accept().await.unwrap();
             socket.write_all(&opening).await.unwrap();
             socket

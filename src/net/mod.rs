@@ -21,6 +21,6 @@ pub(crate) use descriptor::{Descriptor, Origin};
 pub(crate) use handshake::{Failure, Token};
 pub(crate) use hangups::Hangups;
 pub(crate) use random::random;
-pub(crate) use socket::{Socket, encode, unix_address};
+pub(crate) use socket::{Socket, encode, set_zone, unix_address};
 pub(crate) use stream::DataStream;
 pub(crate) use tuning::Statistics;

@@ -1,7 +1,9 @@
 //! Stream sockets on tokio, TCP and Unix alike, and the messages that travel on them.
 
 use super::{ByteStream, DataStream, Descriptor, Statistics, rejection};
+use crate::limits::is_out_of_files;
 use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
     io::Errno,
     net::{
         RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -33,6 +35,16 @@ pub(crate) fn unix_address(name: u64) -> io::Result<SockAddr> {
 
 fn canonical(address: SockAddr) -> Option<SocketAddr> {
     address.as_socket().map(|address| SocketAddr::new(address.ip().to_canonical(), address.port()))
+}
+
+/// An IPv6 link-local address needs the number of an interface, which each machine has to add for
+/// itself. Other addresses are left alone.
+pub(crate) fn set_zone(address: &mut SocketAddr, zone: u32) {
+    if let SocketAddr::V6(address) = address
+        && address.ip().is_unicast_link_local()
+    {
+        address.set_scope_id(zone);
+    }
 }
 
 fn open(address: &SockAddr) -> io::Result<Descriptor> {
@@ -84,10 +96,21 @@ impl Socket {
     }
 
     pub async fn accept(&self) -> io::Result<Self> {
-        let accept = |_: &DataStream| Descriptor::new(|| Ok(self.socket().accept()?.0));
+        let accept = |_: &DataStream| match Descriptor::new(|| Ok(self.socket().accept()?.0)) {
+            // The kernel reports this even when nobody is calling.
+            Err(cause) if is_out_of_files(&cause) && !self.has_caller() => {
+                Err(io::ErrorKind::WouldBlock.into())
+            }
+            accepted => accepted,
+        };
         let socket = self.0.async_io(Interest::READABLE, accept).await?;
         socket.set_nonblocking(true)?;
         Self::register(socket)
+    }
+
+    fn has_caller(&self) -> bool {
+        let mut listener = [PollFd::new(self.socket(), PollFlags::IN)];
+        poll(&mut listener, Some(&Timespec::default())) != Ok(0)
     }
 
     pub async fn connect(address: &SockAddr) -> io::Result<Self> {
@@ -126,6 +149,12 @@ impl Socket {
 
     pub fn peer_address(&self) -> Option<SocketAddr> {
         canonical(self.socket().peer_addr().ok()?)
+    }
+
+    /// The interface of a connection between IPv6 link-local addresses. See [`set_zone`].
+    pub fn zone(&self) -> Option<u32> {
+        let address = self.socket().peer_addr().ok()?.as_socket_ipv6()?;
+        Some(address.scope_id()).filter(|&zone| zone != 0)
     }
 
     /// The shortest that the kernel has timed, which no delay of either process lengthens.

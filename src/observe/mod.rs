@@ -5,7 +5,7 @@ mod log;
 mod meter;
 mod trace;
 
-pub(crate) use log::log_aside;
+pub(crate) use log::{flush_lines, log_aside, queue_line};
 pub use meter::Counters;
 pub(crate) use meter::Meters;
 pub(crate) use trace::Trace;

@@ -3,7 +3,7 @@
 //! All ranks add to one file under a lock, and leave it a whole JSON array each time. A thread of
 //! its own does that, so a slow disk or a stuck lock holds up no call and no heartbeat.
 
-use crate::sync::lock;
+use crate::{limits::check_file_size, sync::lock};
 use std::{
     collections::HashMap,
     fmt::Write,
@@ -123,7 +123,9 @@ fn append(file: &File, events: &str) -> io::Result<()> {
     file.lock()?;
     let end = file.metadata()?.len().saturating_sub(END.len() as u64);
     let text = [if end == 0 { START } else { "" }, events, END].concat();
-    file.write_all_at(text.as_bytes(), end).and(file.unlock())
+    let written = check_file_size(end + text.len() as u64)
+        .and_then(|()| file.write_all_at(text.as_bytes(), end));
+    written.and(file.unlock())
 }
 
 /// The writer's whole life.

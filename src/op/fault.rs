@@ -22,6 +22,8 @@ pub(crate) enum Trouble {
     Disagreement(Rank, String),
     /// This rank cannot go on, for the reason given.
     Local(String),
+    /// That rank has said that it cannot go on, for the reason given.
+    Remote(Rank, String),
     /// Nothing has moved for this long.
     TimedOut(Duration),
     /// That rank, or any, has not matched a message in this time.

@@ -2,30 +2,40 @@
 
 /// Far more than any job has.
 const MAX_HOSTS: usize = 1 << 16;
+/// No host's name is longer.
+const MAX_NAME_BYTES: usize = 255;
+
+/// Splits at the commas that are outside brackets.
+pub(crate) fn split(list: &str) -> impl Iterator<Item = &str> {
+    let mut depth = 0;
+    list.trim().split(move |c| {
+        depth += i32::from(c == '[') - i32::from(c == ']');
+        c == ',' && depth == 0
+    })
+}
 
 /// `None` if the list is malformed, or too long.
 pub(crate) fn expand(list: &str) -> Option<Vec<String>> {
-    let mut depth = 0;
-    let is_between_names = |c| {
-        depth += i32::from(c == '[') - i32::from(c == ']');
-        c == ',' && depth == 0
-    };
     let mut hosts = Vec::new();
-    for pattern in list.trim().split(is_between_names) {
+    for pattern in split(list) {
         let mut names = vec![String::new()];
         let mut rest = pattern;
         while let Some((text, after)) = rest.split_once('[') {
             let (ranges, after) = after.split_once(']')?;
             let numbers = numbers(ranges).filter(|all| all.len() * names.len() <= MAX_HOSTS)?;
+            if names[0].len() + text.len() > MAX_NAME_BYTES {
+                return None;
+            }
             let with_each = |name: &String| {
                 numbers.iter().map(|n| format!("{name}{text}{n}")).collect::<Vec<_>>()
             };
             (names, rest) = (names.iter().flat_map(with_each).collect(), after);
         }
-        hosts.extend(names.into_iter().map(|name| name + rest));
-        if pattern.is_empty() || rest.contains(']') || hosts.len() > MAX_HOSTS {
+        let is_too_long = rest.len() > MAX_NAME_BYTES || hosts.len() + names.len() > MAX_HOSTS;
+        if pattern.is_empty() || rest.contains(']') || is_too_long {
             return None;
         }
+        hosts.extend(names.into_iter().map(|name| name + rest));
     }
     Some(hosts)
 }
@@ -35,7 +45,7 @@ fn numbers(ranges: &str) -> Option<Vec<String>> {
     let mut numbers = Vec::new();
     for range in ranges.split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let width = first.len();
+        let width = Some(first.len()).filter(|&width| width <= MAX_NAME_BYTES)?;
         let first = first.parse::<usize>().ok()?;
         let last = last.parse::<usize>().ok()?;
         if last.checked_sub(first)? >= MAX_HOSTS.saturating_sub(numbers.len()) {

@@ -1,12 +1,12 @@
 //! The list of a job's endpoints, checked and resolved.
 
-use super::{Layout, MAX_RANKS, Rank};
+use super::{Host, Layout, MAX_RANKS, Rank};
 use crate::error::{Error, Result, listed};
 use serde::{Deserialize, Serialize};
 use std::{
     collections::HashMap,
-    fmt, io,
-    net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs},
+    fmt,
+    net::{IpAddr, SocketAddr},
 };
 
 /// Who takes part in a job, and which of them this process is.
@@ -86,47 +86,6 @@ impl ParallelStrategy {
     }
 }
 
-/// A host's name or address, well-formed and in lower case.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Host(String);
-
-impl Host {
-    pub(crate) fn localhost() -> Self {
-        Self("localhost".into())
-    }
-
-    pub(crate) fn parse(text: &str) -> Option<Self> {
-        let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
-        let is_name = (1..=253).contains(&text.len())
-            && text.bytes().all(|c| c.is_ascii_alphanumeric() || b"-._".contains(&c))
-            && text.bytes().any(|c| c.is_ascii_alphabetic());
-        (is_name || bare.parse::<IpAddr>().is_ok()).then(|| Self(bare.to_ascii_lowercase()))
-    }
-
-    /// IPv4 comes first, so that `localhost` and `127.0.0.1` are one node.
-    pub(crate) fn resolve(&self) -> io::Result<IpAddr> {
-        let found = (self.0.as_str(), 0).to_socket_addrs().and_then(|addresses| {
-            let best =
-                addresses.map(|address| address.ip().to_canonical()).min_by_key(IpAddr::is_ipv6);
-            best.ok_or_else(|| io::Error::other("it has no address"))
-        });
-        let own_name = rustix::system::uname().nodename().to_string_lossy().to_lowercase();
-        found.or_else(|e| if own_name == self.0 { Ok(Ipv4Addr::LOCALHOST.into()) } else { Err(e) })
-    }
-}
-
-impl From<IpAddr> for Host {
-    fn from(ip: IpAddr) -> Self {
-        Self(ip.to_string())
-    }
-}
-
-impl fmt::Display for Host {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.0.escape_debug())
-    }
-}
-
 /// One entry of the list, as it was written and as it resolves here.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Endpoint {
@@ -156,13 +115,19 @@ impl Endpoint {
                  the other ranks reach it"
             )));
         }
+        if matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()) {
+            return Err(Error::invalid(format!(
+                "endpoint {text:?} has the link-local address {ip}, which a list cannot use: expected \
+                 another address, or MASTER_ADDR in place of the list"
+            )));
+        }
         known.insert(host.clone(), ip);
         Ok(Self { host, address: SocketAddr::new(ip, port) })
     }
 
     /// Whether this is a host's own name, which often resolves to loopback on that host alone.
     pub(crate) fn hides_its_address(&self) -> bool {
-        let literal = self.host == Host::localhost() || self.host.0.parse::<IpAddr>().is_ok();
+        let literal = self.host == Host::localhost() || self.host.is_address();
         self.address.ip().is_loopback() && !literal
     }
 
@@ -175,8 +140,7 @@ impl Endpoint {
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (open, close) = if self.host.0.contains(':') { ("[", "]") } else { ("", "") };
-        write!(f, "{open}{}{close}:{}", self.host, self.address.port())
+        write!(f, "{}:{}", self.host, self.address.port())
     }
 }
 

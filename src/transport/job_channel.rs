@@ -63,6 +63,7 @@ impl LinkError {
             Self::Closed => Trouble::Closed(peer),
             Self::Unreachable(reason) => Trouble::Unreachable(peer, reason.into()),
             Self::Local(reason) => Trouble::Local(reason.into()),
+            Self::Remote(reason) => Trouble::Remote(peer, reason.into()),
         }
     }
 }

@@ -36,7 +36,7 @@ pub(crate) use node_round::NodeRound;
 pub(crate) use pace::Pace;
 pub(crate) use pair_round::PairRound;
 pub(crate) use round::DirectRound;
-pub(crate) use shm::can_share_memory;
+pub(crate) use shm::{can_share_memory, shared_memory_bytes};
 pub(crate) use tcp::{FlowNews, Health, Path, SILENT_BEATS};
 #[cfg(any(test, fuzzing))]
 pub(crate) use tcp::{Segment, fuzz};

@@ -10,28 +10,42 @@ from torch._C._distributed_c10d import Store
 
 from ._native import Context, Queue, Request
 
+# Earlier releases use these keys too. So their ranks meet ours, and are refused in words.
+_SUFFIX = "/0"
+
+
+def _host_of(store: Store) -> str | None:
+    """The host that the user gave for the store, in `MASTER_ADDR` or in a `tcp://` address."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store.host if isinstance(store, dist.TCPStore) else None
+
 
 class _Store:
     """The store as the library wants it.
 
-    PyTorch reuses a store and its keys for a later group, and for a restarted job. So nothing
-    stays there after a join, and each restart has keys of its own in case a kill left some.
+    PyTorch reuses a store and its keys for a later group, so nothing stays there after a join. A
+    killed rank 0 does leave its key, and the library then reads it until a new one replaces it.
     """
 
     def __init__(self, store: Store) -> None:
+        self.host = _host_of(store)
         self._store = store
-        self._suffix = "/" + os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self._published: list[str] = []
+        self._seen: dict[str, bytes] = {}
 
     def set(self, key: str, value: bytes) -> None:
-        self._published.append(key + self._suffix)
-        self._store.set(key + self._suffix, value.decode())
+        self._published.append(key + _SUFFIX)
+        self._store.set(key + _SUFFIX, value.decode())
 
     def get(self, key: str, timeout: timedelta) -> bytes:
         # The store's own wait would not end on Ctrl-C.
-        start, key = time.monotonic(), key + self._suffix
+        start = time.monotonic()
+        key += _SUFFIX
         with contextlib.suppress(NotImplementedError):
             while not self._store.check([key]):
+                if key in self._seen:
+                    return self._seen[key]
                 waited = time.monotonic() - start
                 if waited > timeout.total_seconds():
                     raise dist.DistBackendError(
@@ -39,7 +53,8 @@ class _Store:
                         "missing rank 0, which never joined"
                     )
                 time.sleep(min(0.001 + waited / 16, 0.1))
-        return self._store.get(key)
+        self._seen[key] = self._store.get(key)
+        return self._seen[key]
 
     def withdraw(self) -> None:
         for key in self._published:

@@ -13,7 +13,7 @@ mod votes;
 
 pub(super) use doorbell::Doorbell;
 pub(super) use fifo::Fifo;
-pub(crate) use node::can_share_memory;
 pub(super) use node::{NodeLinks, NodeMemory};
+pub(crate) use node::{can_share_memory, shared_memory_bytes};
 pub(super) use segment::{Shape, VOTE_ENTRIES};
 pub(super) use votes::Vote;

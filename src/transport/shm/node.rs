@@ -11,6 +11,7 @@ use super::{
 use crate::{
     net::LinkError,
     sync::lock,
+    topology::{Layout, fifo_bytes},
     transport::{ChannelId, Header, Multiplexer, Pace, link::Link, multiplexer::OpenContexts},
 };
 use std::{
@@ -22,6 +23,11 @@ use std::{
 /// Whether this process may make shared memory and doorbells at all. Some sandboxes forbid them.
 pub(crate) fn can_share_memory() -> bool {
     Shape { processes: 1, fifo_bytes: 0 }.create().is_ok() && Doorbell::new().is_ok()
+}
+
+/// The size of the file that so many processes share, in a job with this layout.
+pub(crate) fn shared_memory_bytes(processes: usize, job: &Layout) -> u64 {
+    Shape { processes, fifo_bytes: fifo_bytes(job) }.bytes() as u64
 }
 
 pub(crate) struct NodeMemory {

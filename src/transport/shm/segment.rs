@@ -10,7 +10,7 @@
 //! The ring from a process to itself holds the payloads that it sends to several readers at once.
 #![allow(unsafe_code)]
 
-use crate::transport::Header;
+use crate::{limits::check_file_size, transport::Header};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags};
 use std::{cell::UnsafeCell, io, os::fd::OwnedFd, ptr::NonNull, sync::atomic::AtomicU64};
@@ -76,12 +76,13 @@ impl Shape {
     }
 
     /// Only the rings and slots that frames pass through ever take memory.
-    fn bytes(self) -> usize {
+    pub fn bytes(self) -> usize {
         self.fifo_offset(self.processes * self.processes)
     }
 
     /// New memory of this shape, sealed so that no process can pull it from under the others.
     pub fn create(self) -> io::Result<OwnedFd> {
+        check_file_size(self.bytes() as u64)?;
         let memory =
             rustix::fs::memfd_create("tierce", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         rustix::fs::ftruncate(&memory, self.bytes() as u64)?;
