@@ -14,7 +14,7 @@ pub fn tierce(flags: &str) -> Command {
     command
 }
 
-fn run_shell(flags: &str, line: &str) -> Process {
+pub fn run_shell(flags: &str, line: &str) -> Process {
     Process::start(tierce(flags).args(["--", "sh", "-c", line]))
 }
 
@@ -63,7 +63,7 @@ fn run_sets_the_variables_and_prefixes_whole_lines() {
 fn the_first_failure_stops_the_rest_and_sets_the_exit_code() {
     for (failure, code) in [("exit 7", 7), ("kill -9 $$", 137)] {
         let line = format!("[ $RANK = 1 ] && {{ sleep 0.3; {failure}; }}; {STUBBORN}");
-        let launcher = run_shell("run -n 3", &line);
+        let launcher = run_shell("run -n 3 --grace 1", &line);
         let pids = await_pids(&launcher, 4);
         let (status, text) = launcher.end();
         assert!(status.code() == Some(code) && text.contains("rank 1"), "{status}: {text}");
@@ -74,7 +74,7 @@ fn the_first_failure_stops_the_rest_and_sets_the_exit_code() {
 #[test]
 fn no_process_outlives_an_interrupted_or_killed_launcher() {
     for signal in [Signal::INT, Signal::TERM, Signal::KILL] {
-        let launcher = run_shell("run -n 2", STUBBORN);
+        let launcher = run_shell("run -n 2 --grace 1", STUBBORN);
         let pids = await_pids(&launcher, 4);
         launcher.signal(signal);
         assert!(!launcher.end().0.success());
@@ -123,7 +123,7 @@ fn processes_that_leave_the_group_end_with_the_job() {
             let flag = folder.path().join("fail");
             let wait = format!("until [ -e {} ]; do sleep 0.01; done", flag.display());
             let line = format!("[ $RANK = 0 ] && {{ {wait}; exit 3; }}; {stray}");
-            let launcher = run_shell("run -n 2", &line);
+            let launcher = run_shell("run -n 2 --grace 1", &line);
             let pids = await_pids(&launcher, 1);
             let start = Instant::now();
             if killed {
@@ -171,6 +171,7 @@ fn a_bad_flag_is_named_with_what_was_expected() {
         ("run --layout -1 -- true", 2, "'-1' for '--layout <4,2,1>': expected the ranks"),
         ("run --layout -1,2 -- true", 2, "'-1,2' for '--layout <4,2,1>': expected the ranks"),
         ("run -n 2 --layout 2 -- true", 2, "cannot be used with"),
+        ("run --grace -1 -- true", 2, "'-1' for '--grace <SECONDS>': expected a number of seconds"),
         ("run -- no-such-program", 127, "cannot start \"no-such-program\""),
         ("bench -e 12Q", 2, "'12Q' for '--max-bytes <SIZE>': expected a size"),
         ("bench -b 2K -e 1K", 2, "--min-bytes is 2048: expected at most"),

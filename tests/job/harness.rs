@@ -70,6 +70,8 @@ pub fn clean_command(program: impl Into<OsString>) -> Command {
         "OMPI_",
         "PMI_",
         "PADDLE_",
+        "PMIX_",
+        "PBS_",
     ];
     for (name, _) in std::env::vars_os() {
         if of_a_job.iter().any(|start| name.to_string_lossy().starts_with(start)) {
@@ -218,6 +220,10 @@ impl Process {
 
     pub fn await_text(&self, words: &str) {
         eventually(words, || self.text().contains(words).then_some(()));
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -8,40 +8,61 @@ use crate::{
     reference::check_sum,
 };
 use rustix::process::{Pid, Signal, kill_process};
-use std::process::Command;
+use std::{os::unix::fs::PermissionsExt, path::PathBuf, process::Command};
 use tempfile::TempDir;
 
 /// As ssh does, it prints a banner, and starts a shell with another folder and no variables.
 const RSH: &str = r#"
 folder=$(dirname "$0")
+[ "$1" != -p ] || { echo "port $2 for $3" >> "$folder/ports"; shift 2; }
 echo "$1 $$ $2" >> "$folder/calls"
 case $1 in
 down) echo "connect to host down: No route to host" >&2; exit 255 ;;
 old) echo "tierce agent 0.0.1"; exec sleep 100 ;;
 bare) exec sh -c "exec no-tierce agent" ;;
 asks) echo -n password: > /dev/tty || exit 255 ;;
+denies) echo "Permission denied (publickey). Connection closed by UNKNOWN port 65535" >&2; exit 255 ;;
+behind*)
+    for place in 1 2 3 4 5 6 7 8 9 10 none; do mkdir "$folder/login-$place" 2> /dev/null && break; done
+    [ $place != none ] || { echo "kex_exchange_identification: read: Connection reset by peer" >&2; exit 255; }
+    sleep 0.3; rmdir "$folder/login-$place" ;;
 esac
 printf 'Welcome'
-cd / && exec env -i PATH="$PATH" sh -c "$2"
+cd / && exec env -i PATH=/usr/bin:/bin OMP_NUM_THREADS=7 sh -c "$2"
 "#;
 
-struct Hosts(TempDir);
+pub struct Hosts(TempDir);
+
+pub fn send(pid: &str, signal: Signal) {
+    kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), signal).unwrap();
+}
 
 impl Hosts {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("rsh"), RSH).unwrap();
         Self(folder)
     }
 
-    fn tierce(&self, flags: &str) -> Command {
+    pub fn tierce(&self, flags: &str) -> Command {
         let mut command = tierce(flags);
         command.current_dir(self.0.path()).arg(format!("--rsh=sh {}/rsh", self.0.path().display()));
         command
     }
 
-    fn shell(&self, flags: &str, line: &str) -> Process {
+    pub fn shell(&self, flags: &str, line: &str) -> Process {
         Process::start(self.tierce(flags).args(["--", "sh", "-c", line]))
+    }
+
+    pub fn path(&self, file: &str) -> PathBuf {
+        self.0.path().join(file)
+    }
+
+    /// The number of the process that was started for this host.
+    pub fn agent(&self, host: &str) -> String {
+        let calls = self.read("calls");
+        let call = calls.lines().find_map(|call| call.strip_prefix(&format!("{host} ")));
+        call.unwrap().split(' ').next().unwrap().into()
     }
 
     fn read(&self, file: &str) -> String {
@@ -95,16 +116,17 @@ fn the_folder_the_chosen_variables_and_any_arguments_arrive_as_they_are() {
 fn every_host_that_cannot_be_used_is_named_and_nothing_starts() {
     let hosts = Hosts::new();
     let (status, text) =
-        hosts.shell("run --hosts good:1,down,old,bare,asks", "touch started").end();
+        hosts.shell("run --hosts good:1,down,old,bare,asks,denies", "touch started").end();
     for words in [
         "use down: tierce did not start there: connect to",
         "use old: it has tierce \"0.0.1\"",
         "use bare: ",
         "use asks: ",
+        "use denies: tierce did not start there: Permission denied",
     ] {
         assert!(status.code() == Some(1) && text.contains(words), "{text}");
     }
-    assert!(!hosts.0.path().join("started").exists());
+    assert!(!hosts.path("started").exists() && hosts.read("calls").lines().count() == 6);
     await_death(
         &hosts
             .read("calls")
@@ -133,18 +155,14 @@ fn no_process_outlives_the_launcher_or_its_connection() {
     ] {
         let hosts = Hosts::new();
         let launcher = hosts
-            .tierce("run --hosts a:1,b:1")
+            .tierce("run --hosts a:1,b:1 --grace 1")
             .args(["--", "sh", "-c", STUBBORN])
             .env("TIERCE_PEER_TIMEOUT", "3")
             .spawn_logged();
         let pids = await_pids(&launcher, 4);
-        match hosts.read("calls").lines().find_map(|call| call.strip_prefix(victim)) {
-            Some(call) => kill_process(
-                Pid::from_raw(call.split(' ').nth(1).unwrap().parse().unwrap()).unwrap(),
-                signal,
-            )
-            .unwrap(),
-            None => launcher.signal(signal),
+        match victim {
+            "launcher" => launcher.signal(signal),
+            host => send(&hosts.agent(host), signal),
         }
         await_death(&pids);
         assert!(victim == "launcher" || launcher.end().1.contains("b was lost"));
@@ -203,6 +221,71 @@ fn a_slurm_allocation_needs_no_list_and_a_dry_run_starts_nothing() {
         "{plan}"
     );
     assert_eq!(sorted_lines(&run("run")), ["[rank 0] 0", "[rank 1] 1", "[rank 2] 0"]);
+}
+
+#[test]
+fn a_pbs_allocation_needs_no_list() {
+    let hosts = Hosts::new();
+    std::fs::write(hosts.path("nodes"), "a\na\nb\n").unwrap();
+    let mut run = hosts.tierce("run");
+    run.args(["--", "sh", "-c", "echo $LOCAL_RANK"]).env("PBS_NODEFILE", hosts.path("nodes"));
+    let text = all_succeed([run.spawn_logged()]).concat();
+    assert_eq!(sorted_lines(&text), ["[rank 0] 0", "[rank 1] 1", "[rank 2] 0"]);
+}
+
+#[test]
+fn a_launcher_that_srun_has_started_on_every_node_starts_nothing() {
+    let hosts = Hosts::new();
+    let run = |flags, tasks| {
+        let step = [("SLURM_JOB_NODELIST", "a,b"), ("SLURM_PROCID", "0"), ("SLURM_STEP_ID", "0")];
+        let mut run = hosts.tierce(flags);
+        run.args(["--", "true"]).envs(step).env("SLURM_STEP_NUM_TASKS", tasks).spawn_logged().end()
+    };
+    let (status, text) = run("run", "2");
+    assert!(status.code() == Some(2) && text.contains("without srun"), "{text}");
+    assert!(hosts.read("calls").is_empty());
+    let (status, text) = run("run -n 2", "2");
+    assert!(status.success() && text.contains("each starts a separate job"), "{text}");
+    assert_eq!(run("run", "1").1, "");
+}
+
+#[test]
+fn one_machine_under_several_names_is_one_node_and_ssh_gets_each_as_typed() {
+    let hosts = Hosts::new();
+    std::fs::write(hosts.path("hosts"), "GPU1 user=Me port=2222\nlocalhost:2\n").unwrap();
+    let text =
+        all_succeed([hosts.shell("run --hostfile hosts", "echo $LOCAL_RANK/$LOCAL_WORLD_SIZE")]);
+    assert_eq!(sorted_lines(&text[0]), ["[rank 0] 0/3", "[rank 1] 1/3", "[rank 2] 2/3"]);
+    assert_eq!(hosts.read("ports"), "port 2222 for Me@GPU1\n");
+}
+
+#[test]
+fn every_host_runs_the_program_of_the_active_environment() {
+    let hosts = Hosts::new();
+    let program = hosts.path("uname");
+    let line = "#!/bin/sh\necho $VIRTUAL_ENV $PYTHONPATH $NCCL_DEBUG $OMP_NUM_THREADS ${NCCL_SOCKET_IFNAME-}";
+    // Written by another process, since a fork in this one could hold the file open while it is run.
+    all_succeed([Command::new("sh")
+        .args(["-c", "printf %s \"$1\" > $0"])
+        .arg(&program)
+        .arg(line)
+        .spawn_logged()]);
+    std::fs::set_permissions(&program, PermissionsExt::from_mode(0o755)).unwrap();
+    let mut run = hosts.tierce("run --hosts a:1");
+    run.args(["--", "uname"]).env("PATH", format!("{}:/usr/bin:/bin", hosts.0.path().display()));
+    let settings =
+        [("NCCL_DEBUG", "WARN"), ("OMP_NUM_THREADS", "1"), ("NCCL_SOCKET_IFNAME", "ib0")];
+    run.envs([("VIRTUAL_ENV", "/venv"), ("PYTHONPATH", "/code")]).envs(settings);
+    assert_eq!(all_succeed([run.spawn_logged()]), ["[rank 0] /venv /code WARN 7\n"]);
+}
+
+#[test]
+fn a_hundred_hosts_start_behind_a_jump_host_that_drops_logins() {
+    let hosts = Hosts::new();
+    std::fs::create_dir(hosts.path("login-none")).unwrap();
+    let text = all_succeed([hosts.shell("run --hosts behind[1-100]:1 --master-addr a", "echo up")]);
+    assert_eq!(text[0].matches("] up").count(), 100, "{text:?}");
+    assert!(hosts.read("calls").lines().count() > 100);
 }
 
 #[test]

@@ -1,9 +1,11 @@
 //! Real processes on several loopback nodes.
 
+mod blame;
 mod buckets;
 mod command;
 mod encryption;
 mod faults;
+mod finding;
 mod firewalls;
 mod gpu;
 mod groups;
@@ -11,6 +13,7 @@ mod harness;
 mod healing;
 mod hosts;
 mod launchers;
+mod limits;
 mod messages;
 mod namespaces;
 mod networks;
@@ -25,6 +28,7 @@ mod resources;
 mod results;
 mod running;
 mod sharing;
+mod signals;
 mod soak;
 mod started;
 mod starting;

@@ -29,12 +29,15 @@ pub fn recover(mut ctx: HeterParallelContext) -> Result<Vec<usize>> {
 #[test]
 fn survivors_go_on_in_their_old_order_loss_after_loss() {
     let job = Job::of(|mut ctx| {
-        for victim in [0, 2, 0] {
+        for (victim, first_number) in [(0, 0), (2, 3), (0, 1)] {
             check_sum(&ctx).and_then(|()| check_ring(&ctx, &Host))?;
             // The victim waits until the others' last calls have surely ended.
             ctx.barrier()?;
             (ctx.rank() == victim).then(die);
-            assert_eq!(check_sum(&ctx).unwrap_err().ranks(), [victim]);
+            let error = check_sum(&ctx).unwrap_err();
+            assert_eq!(error.ranks(), [victim]);
+            let note = format!("; rank {victim} here joined the job as rank {first_number}");
+            assert_eq!(error.to_string().ends_with(&note), victim != first_number, "{error}");
             let expected: Vec<_> = (0..ctx.world_size()).filter(|&rank| rank != victim).collect();
             ctx = ctx.shrink()?;
             assert_eq!(ctx.parent_ranks(), expected);

@@ -13,14 +13,14 @@ use std::{
 };
 use tierce::{HeterParallelContext, Options, ParallelStrategy, Result};
 
-fn sum_and_tell(ctx: HeterParallelContext) -> Result<()> {
+pub fn sum_and_tell(ctx: HeterParallelContext) -> Result<()> {
     check_sum(&ctx)?;
     println!("local rank {} on one of {} nodes", ctx.local_rank(), ctx.node_count());
     Ok(())
 }
 
 #[track_caller]
-fn assert_places(printed: Vec<String>, local_ranks: &[usize], nodes: usize) {
+pub fn assert_places(printed: Vec<String>, local_ranks: &[usize], nodes: usize) {
     for (text, local_rank) in printed.iter().zip(local_ranks) {
         assert!(
             text.contains(&format!("local rank {local_rank} on one of {nodes} nodes")),
@@ -44,7 +44,7 @@ fn endpoints(hosts: &[&str], ports: &[Port]) -> String {
     each.collect::<Vec<_>>().join(",")
 }
 
-fn await_listener(port: &Port) -> TcpStream {
+pub fn await_listener(port: &Port) -> TcpStream {
     eventually("rank 0 to listen", || TcpStream::connect(("127.0.0.1", port.0)).ok())
 }
 
@@ -166,15 +166,6 @@ fn a_rank_restarted_during_the_join_takes_its_seat_again() {
 }
 
 #[test]
-fn ranks_with_one_address_that_cannot_share_memory_use_tcp() {
-    // Shared memory is a file, which this limit leaves no room for.
-    let job = Job::of(sum_and_tell).after_shell("trap '' XFSZ; [ $RANK != 1 ] || ulimit -f 1");
-    let printed = job.succeeds();
-    assert!(printed[0].contains("cannot share memory"), "{}", printed[0]);
-    assert_places(printed, &[0, 1, 0, 1], 2);
-}
-
-#[test]
 fn a_busy_port_is_named() {
     let job = Job::of(sum_and_tell);
     let holder = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -204,8 +195,8 @@ fn a_second_job_on_a_running_jobs_port_is_turned_away() {
 #[test]
 fn a_rank_from_an_earlier_try_is_refused_and_the_job_goes_on() {
     let job = Job::of(sum_and_tell);
-    let earlier = job.with("TORCHELASTIC_RESTART_COUNT", 0);
-    let job = job.with("TORCHELASTIC_RESTART_COUNT", 1);
+    let earlier = job.with("TIERCE_RESTART_COUNT", 0);
+    let job = job.with("TIERCE_RESTART_COUNT", 1);
     let mut ranks = vec![job.start_rank(0)];
     all_fail_with([earlier.start_rank(1)], &["another try", "RESTART_COUNT=0", "RESTART_COUNT=1"]);
     ranks.extend((1..4).map(|rank| job.start_rank(rank)));
@@ -283,42 +274,6 @@ fn two_hundred_ranks_need_fewer_than_1024_files() {
     let job = Job::of(sum_and_tell).after_shell("ulimit -n 1024");
     job.on(&[200]).succeeds();
     job.on(&[1; 200]).succeeds();
-}
-
-/// A file for each key.
-struct Folder(std::path::PathBuf);
-
-type StoreResult<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
-
-impl tierce::Store for Folder {
-    fn set(&self, key: &str, value: &[u8]) -> StoreResult<()> {
-        std::fs::write(self.0.join("partial"), value)?;
-        Ok(std::fs::rename(self.0.join("partial"), self.0.join(key.replace('/', "-")))?)
-    }
-
-    fn get(&self, key: &str, _: Duration) -> StoreResult<Vec<u8>> {
-        Ok(eventually(key, || std::fs::read(self.0.join(key.replace('/', "-"))).ok()))
-    }
-}
-
-#[test]
-fn ranks_can_meet_through_a_store_whatever_addresses_rank_0_has() {
-    let job = Job::of_process(|| {
-        let store = Folder(given("STORE").into());
-        let rank = given("RANK").parse().unwrap();
-        sum_and_tell(HeterParallelContext::from_store(&store, rank, 4, Default::default())?)
-    });
-    let folders = [(); 3].map(|()| tempfile::tempdir().unwrap());
-    let in_folder = |i: usize| job.with("STORE", folders[i].path().display());
-    assert_places(in_folder(0).succeeds(), &[0, 1, 0, 1], 2);
-    assert_places(in_folder(1).with("TIERCE_IFACE", "").succeeds(), &[0, 1, 2, 3], 1);
-    all_fail_with(
-        [job.with("STORE", "/no/such/folder").start_rank(0)],
-        &["cannot use \"tierce/rank0\""],
-    );
-    let script = format!("export STORE={:?}\n{}", folders[2].path(), include_str!("cluster.sh"));
-    let Some(text) = in_namespaces(&job, &script) else { return };
-    assert_eq!(text.matches("on one of 2 nodes").count(), 4, "{text}");
 }
 
 #[test]

@@ -2,6 +2,13 @@
 
 use crate::launch::{Options, Placement, Variable};
 use clap::Args;
+use std::time::Duration;
+
+const STARTED_TOO_OFTEN: &str = "another launcher, such as srun, has started this command several \
+    times, and each would start every rank of the allocation: run `tierce run PROGRAM` once, without \
+    srun, or let srun start the ranks itself with `srun PROGRAM`";
+const SEPARATE_JOBS: &str = "warning: another launcher has started this command several times, and each \
+    starts a separate job; for one job, let that launcher start the program itself";
 
 #[derive(Args)]
 #[group(multiple = false)]
@@ -15,7 +22,7 @@ struct Where {
     /// Start so many ranks on each host; without a number, one for each GPU
     #[arg(long, value_name = "a:4,b:2", value_parser = Placement::from_hosts, allow_hyphen_values = true)]
     hosts: Option<Placement>,
-    /// Read the hosts from a file, with lines such as "a slots=4", "a:4" or "a"
+    /// Read the hosts from a file, with lines such as "a slots=4", "a:4", "a" or "gpu[01-03] port=2222"
     #[arg(long, value_name = "FILE", value_parser = Placement::from_hostfile, value_hint = clap::ValueHint::FilePath)]
     hostfile: Option<Placement>,
 }
@@ -33,6 +40,9 @@ pub struct PlacementFlags {
     /// The address at which all hosts reach the first, if its name will not do
     #[arg(long, value_name = "ADDRESS")]
     master_addr: Option<String>,
+    /// How long ranks have to stop after SIGTERM or Ctrl-C, before they are killed
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds, allow_negative_numbers = true)]
+    grace: Duration,
     /// Print what would be started where, and start nothing
     #[arg(long)]
     pub dry_run: bool,
@@ -46,17 +56,35 @@ fn variable(text: &str) -> Result<Variable, String> {
     }
 }
 
+fn seconds(text: &str) -> Result<Duration, String> {
+    // No clock overflows on three years.
+    let seconds = text.parse::<f64>().ok().filter(|&seconds| seconds >= 0.0);
+    Ok(Duration::from_secs_f64(
+        seconds.ok_or("expected a number of seconds, from 0 up")?.abs().min(1e8),
+    ))
+}
+
 impl PlacementFlags {
     pub fn given(&self) -> Option<Placement> {
         let Where { ranks, layout, hosts, hostfile } = &self.place;
         [ranks, layout, hosts, hostfile].into_iter().find_map(Clone::clone)
     }
 
-    /// What was given, or else Slurm's allocation, or else so many ranks on this machine.
+    /// What was given, or else the scheduler's allocation, or else so many ranks on this machine.
     pub fn resolve(self, ranks_here: Option<usize>) -> Result<(Placement, Options), String> {
-        let placement = self.given().map(Ok).or_else(Placement::from_slurm);
-        let Self { rsh, variables, master_addr, .. } = self;
-        let options = Options { rsh, master_addr, variables, ..Options::default() };
-        Ok((placement.unwrap_or(Ok(Placement::one_node(ranks_here)))?, options))
+        // Of the tasks of `srun --pty`, only the first has a shell to type this in.
+        let is_typed = std::env::var_os("SLURM_PTY_PORT").is_some()
+            && std::env::var_os("SLURM_PROCID").is_some_and(|task| task == "0");
+        let is_one_of_several = tierce::diagnosis::is_one_of_several() && !is_typed;
+        let placement = match (self.given(), Placement::from_scheduler()) {
+            (Some(given), _) => given,
+            (None, Some(_)) if is_one_of_several => return Err(STARTED_TOO_OFTEN.into()),
+            (None, allocation) => allocation.unwrap_or(Ok(Placement::one_node(ranks_here)))?,
+        };
+        if is_one_of_several {
+            crate::say(SEPARATE_JOBS);
+        }
+        let Self { rsh, variables, master_addr, grace, .. } = self;
+        Ok((placement, Options { rsh, master_addr, variables, grace, ..Options::default() }))
     }
 }

@@ -9,7 +9,7 @@ mod reshard;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use flags::PlacementFlags;
-use launch::{Failure, Launch, Options};
+use launch::{Launch, Options};
 use std::{error::Error, ffi::OsString, fmt::Display, io::Write, path::PathBuf, process::ExitCode};
 
 /// Hierarchical collective communication for distributed training.
@@ -25,7 +25,7 @@ enum Command {
     /// Start a program once for each rank
     ///
     /// Each line of output starts with its rank. When a rank fails, the rest are stopped, and it
-    /// gives the exit code. Without a placement, the hosts are Slurm's, or else this one, with a
+    /// gives the exit code. Without a placement, the hosts are those of Slurm or PBS, or else this one, with a
     /// rank for each GPU.
     Run {
         #[command(flatten)]
@@ -106,10 +106,7 @@ fn main() -> ExitCode {
 
 /// Whether a launcher has started this process as one rank of a job.
 fn is_a_rank(placement: &PlacementFlags) -> bool {
-    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
-    let in_step = std::env::var("SLURM_STEP_NUM_TASKS").is_ok_and(|tasks| tasks != "1");
-    let sizes = ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PADDLE_TRAINER_ENDPOINTS"];
-    placement.given().is_none() && (in_step || sizes.into_iter().any(is_set))
+    placement.given().is_none() && tierce::diagnosis::is_rank()
 }
 
 fn launch(
@@ -133,11 +130,7 @@ fn launch(
     }
     match launch.run() {
         Ok(()) => ExitCode::SUCCESS,
-        Err(failure @ Failure::Interrupted(rustix::process::Signal::PIPE))
-            if launch.options.output_dir.is_none() =>
-        {
-            failure.exit_code().into()
-        }
+        Err(failure) if failure.is_closed_pipe() => failure.exit_code().into(),
         Err(failure) => fail(&failure, failure.exit_code()),
     }
 }
@@ -147,7 +140,11 @@ fn finish(outcome: Result<(), impl Into<Box<dyn Error>>>) -> ExitCode {
 }
 
 fn fail(problem: impl Display, code: u8) -> ExitCode {
-    // With standard error closed, the code is all that can be said.
-    let _ = writeln!(std::io::stderr(), "tierce: {problem}");
+    say(problem);
     ExitCode::from(code)
+}
+
+fn say(text: impl Display) {
+    // With standard error closed, the exit code is all that can be said.
+    let _ = writeln!(std::io::stderr(), "tierce: {text}");
 }

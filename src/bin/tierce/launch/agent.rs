@@ -1,26 +1,21 @@
 //! Runs one host's ranks for a launcher, and kills them when it no longer hears from it.
 
 use super::{
+    facts,
     output::Sink,
-    protocol::{Assignment, BEAT, Facts, GREETING, Order, Report, VERSION, Variables, line},
-    reaper::Reaper,
-    signals,
+    protocol::{Assignment, BEAT, GREETING, Order, Report, VERSION, line},
+    ranks::{Pipes, Ranks},
+    signals::{self, STOPS, Signals},
+    witness::Witness,
 };
 use rustix::process::Signal;
-use socket2::{Domain, Socket, Type};
-use std::{
-    io,
-    net::{Ipv4Addr, SocketAddr},
-    os::unix::process::ExitStatusExt,
-    process::Stdio,
-    time::Duration,
-};
+use std::{io, time::Duration};
 use tokio::{
     io::AsyncWriteExt,
-    process::{ChildStdin, Command},
-    sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
+    process::ChildStdin,
+    sync::mpsc::{UnboundedReceiver, UnboundedSender, WeakUnboundedSender, unbounded_channel},
     task::JoinSet,
-    time::{interval, timeout},
+    time::{MissedTickBehavior, interval, sleep, timeout},
 };
 
 /// The subcommand that must call [`serve`].
@@ -28,9 +23,8 @@ pub const AGENT_ARGUMENT: &str = "agent";
 
 /// How long a pipe may stay open and silent once its rank is dead.
 const PIPE_PATIENCE: Duration = Duration::from_millis(500);
-/// What outer launchers say of a process's place, which is not that of these ranks.
-const OUTER_VARIABLES: [&str; 3] =
-    ["TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"];
+/// How often the agent looks whether the ranks' descendants have ended.
+const DESCENDANTS_PERIOD: Duration = Duration::from_millis(50);
 
 /// The agent's whole life.
 pub fn serve(count_gpus: bool) -> io::Result<()> {
@@ -43,6 +37,7 @@ pub fn serve(count_gpus: bool) -> io::Result<()> {
     })?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let is_heard = runtime.block_on(async {
+        let signals = signals::listen()?;
         sink.write(format!("\n{GREETING}{VERSION}\n").into()).await;
         // Reports queue here, so that a launcher that does not read cannot keep orders from being heard.
         let (reports, mut queued) = unbounded_channel();
@@ -52,11 +47,18 @@ pub fn serve(count_gpus: bool) -> io::Result<()> {
                 outlet.write(line("!", &report)).await;
             }
         });
-        let (_reservation, facts) = facts(count_gpus)?;
+        let (_reservation, facts) = facts::gather(count_gpus)?;
         let _ = reports.send(Report::Ready(facts));
-        let is_heard = match orders.recv().await {
+        let first_order = loop {
+            match timeout(BEAT, orders.recv()).await {
+                Ok(order) => break order,
+                // Other hosts are still logging in.
+                Err(_) => drop(reports.send(Report::Beat)),
+            }
+        };
+        let is_heard = match first_order {
             Some(Order::Start(assignment)) => {
-                Host { sink, reports }.run(&assignment, orders).await?
+                Agent { sink, reports, orders, signals }.run(&assignment).await?
             }
             _ => false,
         };
@@ -69,152 +71,120 @@ pub fn serve(count_gpus: bool) -> io::Result<()> {
     Ok(())
 }
 
-/// While the socket is bound the kernel lends its port to nobody, yet rank 0 can listen on it.
-fn facts(count_gpus: bool) -> io::Result<(Socket, Facts)> {
-    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
-    socket.set_reuse_address(true)?;
-    socket.bind(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)).into())?;
-    let port = socket.local_addr()?.as_socket().map_or(0, |address| address.port());
-    let connection = std::env::var("SSH_CONNECTION").unwrap_or_default();
-    let called = connection.split(' ').nth(2).filter(|ip| !ip.starts_with("127.") && *ip != "::1");
-    let address = called
-        .map_or_else(|| rustix::system::uname().nodename().to_string_lossy().into(), String::from);
-    let gpus = if count_gpus { tierce::Device::count().unwrap_or(0) } else { 0 };
-    Ok((socket, Facts { address, port, gpus }))
-}
-
-struct Host {
+struct Agent {
     sink: Sink,
     reports: UnboundedSender<Report>,
+    orders: UnboundedReceiver<Order>,
+    signals: Signals,
 }
 
-impl Host {
-    /// Says whether the launcher is still there to read what is left.
-    async fn run(
-        self,
-        assignment: &Assignment,
-        mut orders: UnboundedReceiver<Order>,
-    ) -> io::Result<bool> {
-        signals::make_room_for(assignment.ranks.len());
-        let mut reaper = Reaper::start()?;
-        let mut signals = signals::listen()?;
-        let mut ranks = JoinSet::new();
+impl Agent {
+    fn report(&self, reports: impl IntoIterator<Item = Report>) {
+        for report in reports {
+            let _ = self.reports.send(report);
+        }
+    }
+
+    /// Returns false if the launcher is no longer there to read what is left.
+    async fn run(mut self, assignment: &Assignment) -> io::Result<bool> {
+        let mut ranks = Ranks::new(assignment)?;
+        self.report(ranks.check_program());
+        // Without it, the launcher judges by exit codes alone.
+        let witness = Witness::open().ok();
         let mut relays = JoinSet::new();
-        let (input, inputs) = unbounded_channel();
-        let mut inputs = Some(inputs);
-        for &(rank, ref variables) in &assignment.ranks {
-            let mut child = match command(assignment, rank, variables)
-                .and_then(|command| reaper.spawn(command))
-            {
-                Ok(child) => child,
-                Err(cause) => {
-                    return Ok(self.reports.send(cannot_start(assignment, &cause)).is_ok());
-                }
-            };
-            child
-                .stdout
-                .take()
-                .map(|pipe| relays.spawn(self.sink.clone().relay(pipe, format!("o{rank} "))));
-            child
-                .stderr
-                .take()
-                .map(|pipe| relays.spawn(self.sink.clone().relay(pipe, format!("e{rank} "))));
-            if let Some((pipe, inputs)) =
-                child.stdin.take().and_then(|pipe| Some((pipe, inputs.take()?)))
-            {
-                feed(pipe, inputs, self.reports.downgrade());
+        let mut input = None;
+        for (rank, variables) in &assignment.ranks {
+            let Pipes { input: pipe, output, errors } =
+                match ranks.start(*rank, variables, witness.as_ref()) {
+                    Ok(pipes) => pipes,
+                    Err(report) => return Ok(self.reports.send(report).is_ok()),
+                };
+            if let Some((output, errors)) = output.zip(errors) {
+                relays.spawn(self.sink.clone().relay(output, format!("o{rank} ")));
+                relays.spawn(self.sink.clone().relay(errors, format!("e{rank} ")));
             }
-            let reports = self.reports.clone();
-            ranks.spawn(async move {
-                child
-                    .wait()
-                    .await
-                    .map(|status| reports.send(Report::Ended(rank, status.into_raw())))
-            });
+            input = input.or(pipe.map(|pipe| feed(pipe, self.reports.downgrade())));
         }
 
         let mut clock = interval(BEAT);
+        clock.set_missed_tick_behavior(MissedTickBehavior::Skip);
         let mut silence = Duration::ZERO;
-        clock.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
-        let mut reaper = Some(reaper);
-        while !(ranks.is_empty() && relays.is_empty()) {
-            reaper.take_if(|_| ranks.is_empty());
+        let mut is_suspended = false;
+        loop {
+            let is_clear = ranks.clear_up();
+            if is_clear && relays.is_empty() {
+                return Ok(true);
+            }
             tokio::select! {
-                order = orders.recv() => {
+                order = self.orders.recv() => {
                     silence = Duration::ZERO;
                     match order {
                         Some(Order::Signal(raw)) => {
-                            let signal = Signal::from_named_raw(raw);
-                            reaper.iter_mut().zip(signal).for_each(|(reaper, signal)| reaper.signal(signal));
+                            if let Some(signal) = Signal::from_named_raw(raw) {
+                                is_suspended = self.pass_on(signal, &mut ranks, is_suspended);
+                            }
                         }
-                        Some(Order::Input(bytes)) => drop(input.send(bytes)),
-                        Some(Order::Kill) => reaper = None,
-                        Some(_) => {}
+                        Some(Order::Input(bytes)) => drop(input.as_ref().map(|input| input.send(bytes))),
+                        Some(Order::Kill) => ranks.kill(),
+                        Some(Order::Start(_) | Order::Beat) => {}
                         None => return Ok(false),
                     }
                 }
-                Some(signal) = signals.recv() => {
-                    if let Some(reaper) = &mut reaper {
-                        reaper.signal(signal);
-                    }
+                // Other signals that reach the agent have reached the launcher too.
+                Some(signal) = self.signals.recv() => if STOPS.contains(&signal) {
+                    ranks.signal(signal);
+                },
+                Some(Ok(accusation)) = async { Some(witness.as_ref()?.next().await) } => {
+                    self.report([Report::Accused(accusation)]);
                 }
-                Some(_) = ranks.join_next() => {}
+                ending = ranks.next_ending(), if ranks.are_running() => {
+                    self.report(std::iter::from_fn(|| witness.as_ref()?.next_now()).map(Report::Accused));
+                    self.report(ending);
+                }
+                () = sleep(DESCENDANTS_PERIOD), if !ranks.are_running() && !is_clear => {}
                 // A process that escaped the reaper may hold a pipe for ever.
-                ended = timeout(PIPE_PATIENCE / 2, relays.join_next()), if ranks.is_empty() => {
+                ended = timeout(PIPE_PATIENCE / 2, relays.join_next()), if is_clear => {
                     if ended.is_err() && self.sink.has_been_idle_for(PIPE_PATIENCE) {
-                        break;
+                        return Ok(true);
                     }
                 }
-                _ = clock.tick() => {
+                // A suspended launcher neither speaks nor reads.
+                _ = clock.tick(), if !is_suspended => {
                     silence += BEAT;
                     if assignment.patience.is_some_and(|patience| silence > patience) {
                         return Ok(false);
                     }
-                    let _ = self.reports.send(Report::Beat);
+                    self.report([Report::Beat]);
                 }
             }
         }
-        Ok(true)
+    }
+
+    /// Returns whether the job is now suspended.
+    fn pass_on(&self, signal: Signal, ranks: &mut Ranks, is_suspended: bool) -> bool {
+        if signal == Signal::TSTP {
+            // The kernel would not deliver `SIGTSTP` to a program in a session of its own.
+            ranks.signal(Signal::STOP);
+            self.report([Report::Suspended]);
+            return true;
+        }
+        let is_stop = STOPS.contains(&signal);
+        if is_stop && !is_suspended {
+            self.report(ranks.frozen().map(Report::Frozen));
+        }
+        ranks.signal(signal);
+        is_suspended && !is_stop && signal != Signal::CONT
     }
 }
 
-fn feed(
-    mut pipe: ChildStdin,
-    mut inputs: UnboundedReceiver<Vec<u8>>,
-    reports: tokio::sync::mpsc::WeakUnboundedSender<Report>,
-) {
+/// Asks the launcher for input, a stretch at a time, and writes what comes to `pipe`.
+fn feed(mut pipe: ChildStdin, reports: WeakUnboundedSender<Report>) -> UnboundedSender<Vec<u8>> {
+    let (input, mut inputs) = unbounded_channel::<Vec<u8>>();
     tokio::spawn(async move {
         while reports.upgrade().is_some_and(|reports| reports.send(Report::Fed).is_ok())
             && let Some(bytes) = inputs.recv().await.filter(|bytes| !bytes.is_empty())
             && pipe.write_all(&bytes).await.is_ok()
         {}
     });
-}
-
-fn command(assignment: &Assignment, rank: usize, variables: &Variables) -> io::Result<Command> {
-    let own = || std::env::current_exe().map(Into::into);
-    let mut command = Command::new(assignment.program.clone().map_or_else(own, Ok)?);
-    for name in OUTER_VARIABLES {
-        command.env_remove(name);
-    }
-    command
-        .args(&assignment.arguments)
-        .current_dir(&assignment.folder)
-        .env("PWD", &assignment.folder)
-        .envs(assignment.variables.iter().chain(variables).cloned())
-        .stdin(if rank == 0 && assignment.has_input { Stdio::piped() } else { Stdio::null() })
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
-    Ok(command)
-}
-
-fn cannot_start(Assignment { folder, program, .. }: &Assignment, cause: &io::Error) -> Report {
-    if !std::path::Path::new(folder).is_dir() {
-        return Report::CannotStart(format!("the working directory {folder:?} is not there"), 1);
-    }
-    let code = if cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
-    Report::CannotStart(
-        format!("cannot start {:?}: {cause}", program.clone().unwrap_or("tierce".into())),
-        code,
-    )
+    input
 }

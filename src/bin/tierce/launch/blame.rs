@@ -1,38 +1,210 @@
-//! Which of the ranks that failed together is likeliest to have caused the rest.
+//! Which rank or host is likeliest to have caused a job's failure.
 
-use std::{fmt, os::unix::process::ExitStatusExt, process::ExitStatus};
+use super::{
+    Failure,
+    accusation::{Accusation, Charge},
+};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeSet, HashMap, HashSet},
+    fmt,
+    os::unix::process::ExitStatusExt,
+    process::ExitStatus,
+    time::{Duration, Instant},
+};
 
 /// The most other ranks that are named.
 const MAX_NAMED: usize = 8;
+/// A rank that fails this long after an accusation has recovered from it, and fails for another reason.
+const ACCUSATION_LIFE: Duration = Duration::from_secs(60);
+
+/// What the launcher has seen of one try at a job.
+pub(super) struct Evidence {
+    /// By rank.
+    hosts: Vec<usize>,
+    running: BTreeSet<usize>,
+    has_success: bool,
+    /// The ranks that failed before the launcher signalled any, earliest first.
+    failed: Vec<(usize, ExitStatus, Instant)>,
+    /// Each rank's latest accusation.
+    accusations: HashMap<usize, (Accusation, Instant)>,
+    /// The ranks that any other has found silent.
+    silent: HashSet<usize>,
+    frozen: BTreeSet<usize>,
+    lost_hosts: Vec<LostHost>,
+}
+
+struct LostHost {
+    host: usize,
+    problem: String,
+    /// Whether that was before the launcher signalled any rank.
+    is_early: bool,
+}
+
+impl Evidence {
+    pub fn new(hosts: Vec<usize>) -> Self {
+        Self {
+            running: (0..hosts.len()).collect(),
+            hosts,
+            has_success: false,
+            failed: Vec::new(),
+            accusations: HashMap::new(),
+            silent: HashSet::new(),
+            frozen: BTreeSet::new(),
+            lost_hosts: Vec::new(),
+        }
+    }
+
+    /// `is_early` says that the launcher has yet to signal any rank.
+    pub fn note_ending(&mut self, rank: usize, status: ExitStatus, is_early: bool) {
+        if self.running.remove(&rank) && is_early {
+            self.has_success |= status.success();
+            self.failed.extend((!status.success()).then(|| (rank, status, Instant::now())));
+        }
+    }
+
+    pub fn note_accusation(&mut self, mut accusation: Accusation) {
+        accusation.accused.retain(|&rank| rank < self.hosts.len());
+        if accusation.charge == Charge::Silent {
+            self.silent.extend(&accusation.accused);
+        }
+        // What follows soon after a first failure is its echo.
+        let is_recent = |(_, at): &(_, Instant)| at.elapsed() < ACCUSATION_LIFE / 4;
+        if !accusation.accused.is_empty()
+            && !self.accusations.get(&accusation.by).is_some_and(is_recent)
+        {
+            self.accusations.insert(accusation.by, (accusation, Instant::now()));
+        }
+    }
+
+    pub fn note_frozen(&mut self, rank: usize) {
+        self.frozen.extend((rank < self.hosts.len()).then_some(rank));
+    }
+
+    pub fn note_lost_host(&mut self, host: usize, problem: String, is_early: bool) {
+        self.running.retain(|&rank| self.hosts[rank] != host);
+        self.lost_hosts.push(LostHost { host, problem, is_early });
+    }
+
+    pub fn has_running_ranks(&self, host: usize) -> bool {
+        self.running.iter().any(|&rank| self.hosts[rank] == host)
+    }
+
+    pub fn has_success(&self) -> bool {
+        self.has_success
+    }
+
+    /// Whether the others have ended, and had given up every rank that is still there. After a
+    /// partition each side finds the other silent, and the side that is left may be the one that goes on.
+    pub fn are_only_silent_ranks_left(&self) -> bool {
+        let is_given_up = |rank| {
+            self.silent.contains(rank) && (self.has_success || !self.accusations.contains_key(rank))
+        };
+        self.running.iter().all(is_given_up)
+    }
+
+    /// Returns `None` if nothing has failed.
+    pub fn verdict(&self, names: &[String]) -> Option<Failure> {
+        let blame = self.blame(names);
+        let is_cause = |lost: &&LostHost| {
+            lost.is_early
+                || blame.as_ref().is_some_and(|blame| {
+                    self.hosts[blame.rank] == lost.host && blame.story != Story::Failed
+                })
+        };
+        match self.lost_hosts.iter().find(is_cause) {
+            Some(LostHost { host, problem, .. }) => {
+                Some(Failure::Lost { host: names[*host].clone(), problem: problem.clone() })
+            }
+            None => blame.map(Failure::Rank),
+        }
+    }
+
+    /// The order of the failures alone misleads: a survivor, whose error gives the code 1, often ends
+    /// before the rank that it lost has been reaped.
+    fn blame(&self, names: &[String]) -> Option<Blame> {
+        let innocence = |status: ExitStatus| (status.signal().is_none(), status.code() == Some(1));
+        let &(suspect, status, at) =
+            self.failed.iter().min_by_key(|(_, status, _)| innocence(*status))?;
+        let is_fresh = |made: Instant| at.saturating_duration_since(made) < ACCUSATION_LIFE;
+        let accused = self
+            .accusations
+            .get(&suspect)
+            .filter(|(_, made)| is_fresh(*made))
+            .and_then(|_| self.most_accused(is_fresh));
+        let (rank, story) = match (accused, self.frozen.first()) {
+            (Some((rank, _)), _) if self.frozen.contains(&rank) => (rank, Story::Frozen),
+            (Some((rank, charge)), _) => (rank, Story::Accused(charge)),
+            (None, Some(&rank)) if status.code() == Some(1) => (rank, Story::Frozen),
+            (None, _) => (suspect, Story::Failed),
+        };
+        // A rank that was given up fails once it thaws, which is not what it has done wrong.
+        let own = self.failed.iter().find(|failure| failure.0 == rank);
+        let (story, status) = match own {
+            Some(&(_, own, _)) if story != Story::Accused(Charge::Silent) => (Story::Failed, own),
+            _ => (story, status),
+        };
+        let others =
+            self.failed.iter().map(|failure| failure.0).filter(|&other| other != rank).collect();
+        Some(Blame { rank, host: names[self.hosts[rank]].clone(), story, status, others })
+    }
+
+    /// A tie goes to the earliest accusation.
+    fn most_accused(&self, is_fresh: impl Fn(Instant) -> bool) -> Option<(usize, Charge)> {
+        let mut fresh: Vec<_> =
+            self.accusations.values().filter(|(_, made)| is_fresh(*made)).collect();
+        fresh.sort_by_key(|(_, made)| *made);
+        let charges: Vec<_> = (fresh.iter())
+            .flat_map(|(accusation, _)| {
+                accusation.accused.iter().map(|&rank| (rank, accusation.charge))
+            })
+            .collect();
+        let mut votes = HashMap::<usize, usize>::new();
+        for (rank, _) in &charges {
+            *votes.entry(*rank).or_default() += 1;
+        }
+        charges.into_iter().min_by_key(|(rank, _)| Reverse(votes[rank]))
+    }
+}
+
+/// What the blamed rank has done.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Story {
+    Failed,
+    Frozen,
+    /// It has not failed itself, but has made the others fail.
+    Accused(Charge),
+}
 
 #[derive(Debug)]
 pub struct Blame {
     rank: usize,
     host: String,
+    story: Story,
+    /// Its own if it has failed, or else that of a rank that has.
     pub(super) status: ExitStatus,
-    others: Vec<usize>,
-}
-
-impl Blame {
-    /// From the ranks that failed before the launcher signalled any, earliest first.
-    ///
-    /// The order alone misleads: a survivor, whose error gives the code 1, often ends before the
-    /// rank that it lost has been reaped.
-    pub(super) fn among<'a>(
-        failed: &[(usize, ExitStatus)],
-        host_of: impl Fn(usize) -> &'a str,
-    ) -> Option<Self> {
-        let innocence = |status: ExitStatus| (status.signal().is_none(), status.code() == Some(1));
-        let &(rank, status) = failed.iter().min_by_key(|(_, status)| innocence(*status))?;
-        let mut others: Vec<_> = failed.iter().map(|end| end.0).filter(|&r| r != rank).collect();
-        others.sort_unstable();
-        Some(Self { rank, host: host_of(rank).into(), status, others })
-    }
+    others: BTreeSet<usize>,
 }
 
 impl fmt::Display for Blame {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "rank {} failed on {}: {}", self.rank, self.host, self.status)?;
+        let Self { rank, host, status, .. } = self;
+        match self.story {
+            Story::Failed => write!(f, "rank {rank} failed on {host}: {status}"),
+            Story::Frozen => {
+                write!(f, "rank {rank} was frozen on {host}: a signal or a debugger had stopped it")
+            }
+            Story::Accused(Charge::Silent) => {
+                write!(f, "rank {rank} was silent on {host}: it was frozen, or out of reach")
+            }
+            Story::Accused(Charge::Absent) => {
+                write!(f, "rank {rank} was late on {host}: the others timed out waiting for it")
+            }
+            Story::Accused(Charge::Ended) => {
+                write!(f, "rank {rank} left early on {host}: the others still needed it")
+            }
+            Story::Accused(Charge::Failed) => write!(f, "rank {rank} failed a call on {host}"),
+        }?;
         let named: Vec<_> = self.others.iter().take(MAX_NAMED).map(usize::to_string).collect();
         if !named.is_empty() {
             write!(f, "; other ranks that failed: {}", named.join(", "))?;

@@ -3,23 +3,34 @@
 //! The launcher starts one agent on each host, through ssh unless the host is its own, and talks to
 //! it over that process's standard input and output.
 
+#[path = "../../../bootstrap/accusation.rs"]
+#[expect(dead_code, reason = "only the library makes accusations")]
+mod accusation;
 mod agent;
+mod attempt;
 mod blame;
+mod connection;
+mod environment;
+mod facts;
+mod failure;
+mod host;
 mod hostfile;
 #[path = "../../../topology/hostlist.rs"]
 mod hostlist;
+mod login;
 mod output;
 mod placement;
 mod plan;
 mod process_tree;
 mod protocol;
+mod ranks;
 mod reaper;
-mod remote;
 mod signals;
 mod supervisor;
+mod witness;
 
 pub use agent::{AGENT_ARGUMENT, serve};
+pub use failure::Failure;
 pub use placement::Placement;
 pub use plan::{Launch, Options, Variable};
 pub use reaper::{REAPER_ARGUMENT, reap};
-pub use supervisor::Failure;

@@ -22,23 +22,24 @@ const READ_BYTES: usize = 16 << 10;
 
 thread_local!(static LAST_RELAYED: Cell<Option<Instant>> = const { Cell::new(None) });
 
+pub(super) type Writer = thread::JoinHandle<io::Result<()>>;
+
 /// Writes on a thread of its own, so that a reader who stalls cannot keep signals from being heard.
 #[derive(Clone)]
 pub(super) struct Sink(mpsc::Sender<Vec<u8>>);
 
 impl Sink {
     /// The thread ends once every clone is dropped, and all has been written.
-    pub fn start(
-        mut target: impl Write + Send + 'static,
-    ) -> io::Result<(Self, thread::JoinHandle<()>)> {
+    pub fn start(mut target: impl Write + Send + 'static) -> io::Result<(Self, Writer)> {
         let (sender, mut lines) = mpsc::channel::<Vec<u8>>(16);
         let write = move || {
-            while lines.blocking_recv().is_some_and(|lines| target.write_all(&lines).is_ok()) {}
+            std::iter::from_fn(|| lines.blocking_recv())
+                .try_for_each(|lines| target.write_all(&lines))
         };
         Ok((Self(sender), thread::Builder::new().spawn(write)?))
     }
 
-    /// Says whether the target is still open.
+    /// Returns false if the target has failed, or has been closed.
     pub async fn write(&self, lines: Vec<u8>) -> bool {
         self.0.send(lines).await.is_ok()
     }
@@ -97,7 +98,7 @@ impl Outlets {
     pub fn start(
         folder: Option<&Path>,
         prefixes_stdout: bool,
-    ) -> io::Result<(Arc<Self>, [thread::JoinHandle<()>; 2])> {
+    ) -> io::Result<(Arc<Self>, [Writer; 2])> {
         if let Some(folder) = folder {
             std::fs::create_dir_all(folder)
                 .map_err(|cause| io::Error::other(format!("cannot make {folder:?}: {cause}")))?;
@@ -161,13 +162,15 @@ impl Batch<'_> {
         Ok(())
     }
 
-    /// Says whether all could be written.
-    pub async fn flush(&mut self) -> bool {
-        let mut is_open = self.files.values_mut().all(|file| file.flush().is_ok());
+    /// If standard output or standard error has failed, only its [`Writer`] knows why.
+    pub async fn flush(&mut self) -> io::Result<()> {
+        self.files.values_mut().try_for_each(BufWriter::flush)?;
         for (sink, lines) in self.outlets.sinks.iter().zip(&mut self.lines) {
-            is_open &= lines.is_empty() || sink.write(std::mem::take(lines)).await;
+            if !lines.is_empty() && !sink.write(std::mem::take(lines)).await {
+                return Err(io::ErrorKind::BrokenPipe.into());
+            }
         }
-        is_open
+        Ok(())
     }
 }
 

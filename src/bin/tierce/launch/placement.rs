@@ -1,24 +1,32 @@
 //! Which ranks go where.
 
 use super::{
-    hostfile::{self, Entry, MAX_SLOTS},
+    host::Host,
+    hostfile::{self, Entry, MAX_RANKS, MAX_SLOTS},
     hostlist,
+    protocol::Facts,
 };
-use std::{net::Ipv4Addr, path::Path};
+use std::{
+    collections::HashMap,
+    net::{IpAddr, Ipv4Addr},
+    path::Path,
+};
 
-/// The most ranks in a job.
-const MAX_RANKS: usize = 16_384;
+#[derive(Clone, Debug)]
+pub struct Placement {
+    /// In order of first appearance. `None` is this machine.
+    hosts: Vec<Option<Host>>,
+    runs: Vec<Run>,
+    /// A scheduler gives each node one name, and may run several nodes on one machine.
+    are_names_nodes: bool,
+}
 
-/// Runs of consecutive ranks.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Placement(Vec<Run>);
-
-#[derive(Clone, Debug, PartialEq)]
+/// Consecutive ranks on one host.
+#[derive(Clone, Debug)]
 struct Run {
-    /// `None` for this machine.
-    host: Option<String>,
-    /// For a node that is made on this machine.
-    address: Option<Ipv4Addr>,
+    host: usize,
+    /// On one machine, each loopback address is a node of its own.
+    address: Option<IpAddr>,
     /// `None` for one on each GPU, or else one.
     ranks: Option<usize>,
 }
@@ -27,16 +35,25 @@ struct Run {
 pub(super) struct Slot {
     /// Among [`Placement::hosts`].
     pub host: usize,
-    pub address: Option<Ipv4Addr>,
+    /// Its loopback address, in a job that makes nodes of those.
+    pub address: Option<IpAddr>,
     pub local_rank: usize,
     pub local_world_size: usize,
 }
 
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.trim().is_empty())
+}
+
 impl Placement {
     fn here(counts: impl IntoIterator<Item = Option<usize>>) -> Self {
-        let run =
-            |(ranks, address): (_, u32)| Run { host: None, address: Some(address.into()), ranks };
-        Self(counts.into_iter().zip(Ipv4Addr::LOCALHOST.to_bits()..).map(run).collect())
+        let run = |(ranks, address)| Run {
+            host: 0,
+            address: Some(Ipv4Addr::from_bits(address).into()),
+            ranks,
+        };
+        let runs = counts.into_iter().zip(Ipv4Addr::LOCALHOST.to_bits()..).map(run).collect();
+        Self { hosts: vec![None], runs, are_names_nodes: false }
     }
 
     /// On this machine: so many ranks, or one on each GPU.
@@ -46,7 +63,7 @@ impl Placement {
 
     /// One node, from a count such as `4`.
     pub fn from_count(text: &str) -> Result<Self, String> {
-        let single = Self::from_layout(text).ok().filter(|placement| placement.0.len() == 1);
+        let single = Self::from_layout(text).ok().filter(|placement| placement.runs.len() == 1);
         single.ok_or_else(|| format!("expected a number of ranks from 1 to {MAX_SLOTS}"))
     }
 
@@ -60,30 +77,31 @@ impl Placement {
         })
     }
 
-    /// From a list such as `a:4,b:2`. A host that is named several times has a rank for each.
+    /// From a list such as `a:4,b:2`.
     pub fn from_hosts(text: &str) -> Result<Self, String> {
-        let entries = text
-            .split(',')
-            .map(|entry| hostfile::entry(entry.trim()))
-            .collect::<Result<Vec<_>, _>>()?;
-        let is_repeated = |name| entries.iter().filter(|entry| &entry.0 == name).nth(1).is_some();
-        Self::from_entries(
-            entries
-                .iter()
-                .map(|(name, count)| {
-                    (name.clone(), count.or_else(|| is_repeated(name).then_some(1)))
-                })
-                .collect(),
-        )
+        Self::from_entries(hostfile::parse_list(text)?)
     }
 
     pub fn from_hostfile(path: &str) -> Result<Self, String> {
         Self::from_entries(hostfile::read(Path::new(path))?)
     }
 
-    /// Inside an allocation, its nodes, with the tasks that were asked for on each.
-    pub fn from_slurm() -> Option<Result<Self, String>> {
-        let variable = |name| std::env::var(name).ok().filter(|value| !value.trim().is_empty());
+    /// The allocation that Slurm or PBS has given, if any.
+    pub fn from_scheduler() -> Option<Result<Self, String>> {
+        let placement = Self::from_slurm().or_else(Self::from_pbs)?;
+        Some(placement.map(|placement| Self { are_names_nodes: true, ..placement }))
+    }
+
+    fn from_pbs() -> Option<Result<Self, String>> {
+        let path = variable("PBS_NODEFILE")?;
+        Some(
+            Self::from_hostfile(&path)
+                .map_err(|problem| format!("PBS_NODEFILE is {path:?}: {problem}")),
+        )
+    }
+
+    /// The allocation's nodes, with the tasks that were asked for on each.
+    fn from_slurm() -> Option<Result<Self, String>> {
         let list = variable("SLURM_JOB_NODELIST").or(variable("SLURM_NODELIST"))?;
         // Where no tasks were asked for, Slurm lists one for each core.
         let has_tasks =
@@ -111,7 +129,7 @@ impl Placement {
             counts.extend(std::iter::repeat_n(count.min(MAX_RANKS + 1), times.min(hosts.len())));
         }
         let entry = |(i, name): (usize, &String)| {
-            Ok((hostfile::host(name)?, counts.get(i).or(counts.last()).copied()))
+            Ok((Host::parse(name)?, counts.get(i).or(counts.last()).copied()))
         };
         Self::from_entries(hosts.iter().enumerate().map(entry).collect::<Result<_, String>>()?)
     }
@@ -121,51 +139,89 @@ impl Placement {
         if !(1..=MAX_RANKS).contains(&ranks) {
             return Err(format!("it lists {ranks} ranks: expected 1 to {MAX_RANKS}"));
         }
-        Ok(Self(
-            entries
-                .into_iter()
-                .map(|(host, ranks)| Run { host: Some(host), address: None, ranks })
-                .collect(),
-        ))
-    }
-
-    /// In order of first appearance, each with whether its GPUs decide its ranks.
-    pub(super) fn hosts(&self) -> Vec<(Option<&str>, bool)> {
-        let mut seen = std::collections::HashSet::new();
-        let first = self.0.iter().filter(|run| seen.insert(&run.host));
-        first.map(|run| (run.host.as_deref(), run.ranks.is_none())).collect()
-    }
-
-    /// In rank order, given each host's GPUs.
-    pub(super) fn slots(&self, gpus: impl Fn(usize) -> usize) -> Vec<Slot> {
-        let hosts: std::collections::HashMap<_, _> =
-            self.hosts().into_iter().map(|host| host.0).zip(0..).collect();
-        let mut slots = Vec::new();
-        let mut sizes = std::collections::HashMap::<_, usize>::new();
-        for Run { host, address, ranks } in &self.0 {
-            let host = hosts[&host.as_deref()];
-            let address = *address;
-            let size = sizes.entry((host, address)).or_default();
-            let before =
-                std::mem::replace(size, *size + ranks.unwrap_or_else(|| gpus(host).max(1)));
-            slots.extend((before..*size).map(|local_rank| Slot {
-                host,
-                address,
-                local_rank,
-                local_world_size: 0,
-            }));
+        let mut placement = Self { hosts: Vec::new(), runs: Vec::new(), are_names_nodes: false };
+        let mut known = HashMap::new();
+        for (host, ranks) in entries {
+            let address = host.loopback_address();
+            let host = *known.entry(host.key()).or_insert_with(|| {
+                placement.hosts.push(Some(host));
+                placement.hosts.len() - 1
+            });
+            placement.runs.push(Run { host, address, ranks });
         }
-        slots.iter_mut().for_each(|slot| slot.local_world_size = sizes[&(slot.host, slot.address)]);
+        Ok(placement)
+    }
+
+    pub(super) fn hosts(&self) -> &[Option<Host>] {
+        &self.hosts
+    }
+
+    /// For each host, whether its GPUs may decide its ranks.
+    pub(super) fn counts_gpus(&self) -> Vec<bool> {
+        let mut counts = vec![false; self.hosts.len()];
+        for run in &self.runs {
+            counts[run.host] |= run.ranks.is_none();
+        }
+        counts
+    }
+
+    /// In rank order, given what each host has said of itself. A machine is one node under all its
+    /// names, since `LOCAL_RANK` picks the GPU.
+    pub(super) fn slots(&self, facts: &[Facts]) -> Vec<Slot> {
+        let has_loopback_nodes =
+            is_one_machine(facts) && self.runs.iter().any(|run| run.address.is_some());
+        let address = |run: &Run| {
+            has_loopback_nodes.then(|| run.address.unwrap_or(Ipv4Addr::LOCALHOST.into()))
+        };
+        let node = |run: &Run| {
+            (&facts[run.host].machine, address(run), self.are_names_nodes.then_some(run.host))
+        };
+        let mut mentions = HashMap::<_, usize>::new();
+        for run in &self.runs {
+            *mentions.entry(node(run)).or_default() += 1;
+        }
+        // A node that is named several times has a rank for each.
+        let ranks = |run: &Run| match run.ranks {
+            None if mentions[&node(run)] == 1 => facts[run.host].gpus.max(1),
+            ranks => ranks.unwrap_or(1),
+        };
+        let mut sizes = HashMap::<_, usize>::new();
+        for run in &self.runs {
+            *sizes.entry(node(run)).or_default() += ranks(run);
+        }
+
+        let mut placed = HashMap::<_, usize>::new();
+        let mut slots = Vec::new();
+        for run in &self.runs {
+            let next = placed.entry(node(run)).or_default();
+            slots.extend((*next..*next + ranks(run)).map(|local_rank| Slot {
+                host: run.host,
+                address: address(run),
+                local_rank,
+                local_world_size: sizes[&node(run)],
+            }));
+            *next += ranks(run);
+        }
         slots
     }
+}
+
+pub(super) fn is_one_machine(facts: &[Facts]) -> bool {
+    facts.iter().all(|host| host.machine == facts[0].machine)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn places(placement: Result<Placement, String>) -> String {
-        let slots = placement.unwrap().slots(|host| [0, 3][host % 2]);
+    /// `machines` has a letter for each host. Machine `y` has three GPUs.
+    fn places(placement: Result<Placement, String>, machines: &str) -> String {
+        let facts = |machine: char| Facts {
+            machine: machine.into(),
+            gpus: if machine == 'y' { 3 } else { 0 },
+            ..Facts::default()
+        };
+        let slots = placement.unwrap().slots(&machines.chars().map(facts).collect::<Vec<_>>());
         slots
             .iter()
             .map(|s| format!("{}:{}/{} ", s.host, s.local_rank, s.local_world_size))
@@ -174,11 +230,23 @@ mod tests {
 
     #[test]
     fn ranks_follow_the_list_and_a_bare_host_gets_one_for_each_gpu() {
-        assert_eq!(places(Placement::from_hosts("a, b:2,A")), "0:0/2 1:0/2 1:1/2 0:1/2 ");
-        assert_eq!(places(Placement::from_hosts("a,b")), "0:0/1 1:0/3 1:1/3 1:2/3 ");
+        assert_eq!(places(Placement::from_hosts("a, b:2,A"), "xy"), "0:0/2 1:0/2 1:1/2 0:1/2 ");
+        assert_eq!(places(Placement::from_hosts("n[1,2]"), "xy"), "0:0/1 1:0/3 1:1/3 1:2/3 ");
         assert_eq!(
-            places(Placement::from_allocation("n[1-3]", Some("2(x2),1"))),
+            places(Placement::from_allocation("n[1-3]", Some("2(x2),1")), "xyz"),
             "0:0/2 0:1/2 1:0/2 1:1/2 2:0/1 "
         );
+    }
+
+    #[test]
+    fn a_machine_is_one_node_under_all_its_names() {
+        assert_eq!(
+            places(Placement::from_hosts("a:2,b,me@c:1"), "xzx"),
+            "0:0/3 0:1/3 1:0/1 2:2/3 "
+        );
+        assert_eq!(places(Placement::from_hosts("a,b"), "yy"), "0:0/2 1:1/2 ");
+        let loopback = || Placement::from_hosts("localhost,127.0.0.1,127.0.0.2");
+        assert_eq!(places(loopback(), "xxx"), "0:0/2 1:1/2 2:0/1 ");
+        assert_eq!(places(loopback(), "zxx"), "0:0/1 1:0/2 2:1/2 ");
     }
 }

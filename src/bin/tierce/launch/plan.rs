@@ -1,16 +1,18 @@
 //! What to launch, and what each host is told of it.
 
 use super::{
-    Placement,
-    placement::Slot,
+    Placement, environment,
+    host::{Host, own_name},
+    login::Login,
+    placement::{Slot, is_one_machine},
     protocol::{Assignment, Facts, Variables},
-    remote::agent_command,
 };
 use std::{
+    collections::BTreeSet,
     ffi::OsString,
     fmt::Write,
     io::{self, IsTerminal},
-    net::{IpAddr, ToSocketAddrs},
+    net::ToSocketAddrs,
     path::PathBuf,
     time::Duration,
 };
@@ -26,6 +28,8 @@ pub struct Options {
     pub max_restarts: u32,
     pub keep_going: bool,
     pub output_dir: Option<PathBuf>,
+    /// How long ranks have to stop once they are told to, before they are killed.
+    pub grace: Duration,
 }
 
 pub struct Launch {
@@ -40,60 +44,52 @@ fn given(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())
 }
 
-fn without_user(host: &str) -> &str {
-    host.rsplit('@').next().unwrap_or(host)
-}
-
-fn loopback(host: &str) -> Option<IpAddr> {
-    without_user(host).parse().ok().filter(IpAddr::is_loopback)
-}
-
-fn own_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().to_lowercase()
-}
-
 impl Launch {
     /// For messages.
     pub(super) fn host_names(&self) -> Vec<String> {
-        self.placement
-            .hosts()
-            .iter()
-            .map(|host| host.0.map_or_else(own_name, String::from))
-            .collect()
+        let name = |host: &Option<Host>| host.as_ref().map_or_else(own_name, Host::to_string);
+        self.placement.hosts().iter().map(name).collect()
     }
 
     /// `host`, unless it is this machine and no `--rsh` says how to reach it.
-    fn remote<'a>(&self, host: Option<&'a str>) -> Option<&'a str> {
-        host.filter(|&host| self.options.rsh.is_some() || host != "localhost" && host != own_name())
+    fn remote<'a>(&self, host: &'a Option<Host>) -> Option<&'a Host> {
+        host.as_ref().filter(|host| self.options.rsh.is_some() || !host.is_here())
     }
 
-    /// For each host, the words that start its agent, and the silence after which it is lost.
-    pub(super) fn connections(&self) -> io::Result<Vec<(Vec<OsString>, Option<Duration>)>> {
+    /// One for each host.
+    pub(super) fn logins(&self) -> io::Result<Vec<Login>> {
+        let login = |(host, count_gpus)| {
+            Login::new(self.remote(host), self.options.rsh.as_deref(), count_gpus)
+        };
+        self.placement.hosts().iter().zip(self.placement.counts_gpus()).map(login).collect()
+    }
+
+    /// The silence after which a host behind a network is lost.
+    pub(super) fn patience() -> Duration {
         let seconds =
             given("TIERCE_PEER_TIMEOUT").and_then(|text| text.to_str()?.trim().parse::<f64>().ok());
-        let seconds = seconds.filter(|&seconds| seconds > 0.0).unwrap_or(30.0).clamp(2.0, 1e8);
-        let connection = |(host, count_gpus)| {
-            let host = self.remote(host);
-            Ok((
-                agent_command(host, self.options.rsh.as_deref(), count_gpus)?,
-                host.map(|_| Duration::from_secs_f64(seconds)),
-            ))
-        };
-        self.placement.hosts().into_iter().map(connection).collect()
+        let seconds = seconds.filter(|&seconds| seconds > 0.0).unwrap_or(30.0);
+        Duration::from_secs_f64(seconds.clamp(2.0, 1e8))
     }
 
-    /// The first host's name, unless that is an alias of ssh's, or means another host to the others.
-    fn master_addr(&self, first: &Facts) -> String {
-        let hosts = self.placement.hosts();
-        let name = hosts[0].0.map_or("127.0.0.1", without_user);
-        let is_local = |host: &str| host == "localhost" || loopback(host).is_some();
-        let misleads = is_local(name)
-            && !hosts.iter().all(|host| host.0.is_none_or(|host| is_local(without_user(host))));
-        let usable = !misleads && (name, 0).to_socket_addrs().is_ok();
-        self.options
-            .master_addr
-            .clone()
-            .unwrap_or_else(|| if usable { name.into() } else { first.address.clone() })
+    /// The ways to call the first host, best first. Its name comes first, since that picks the network,
+    /// unless it is an alias of ssh's or means another host to the others.
+    fn master_addrs(&self, facts: &[Facts]) -> Vec<String> {
+        if let Some(given) = &self.options.master_addr {
+            return vec![given.clone()];
+        }
+        let Some(first) = &self.placement.hosts()[0] else { return vec!["127.0.0.1".into()] };
+        let is_loopback =
+            first.name.eq_ignore_ascii_case("localhost") || first.loopback_address().is_some();
+        if is_loopback && is_one_machine(facts) {
+            return vec![first.name.clone()];
+        }
+        let is_usable = !is_loopback && (&*first.name, 0).to_socket_addrs().is_ok();
+        is_usable
+            .then(|| first.name.clone())
+            .into_iter()
+            .chain([facts[0].address.clone()])
+            .collect()
     }
 
     /// Every `TIERCE_` one but this host's own address, and those that were chosen.
@@ -116,7 +112,7 @@ impl Launch {
     pub(super) fn assignments(
         &self,
         slots: &[Slot],
-        first: &Facts,
+        facts: &[Facts],
         restarts: u32,
     ) -> io::Result<Vec<Assignment>> {
         let random = || getrandom::u64().map_err(|cause| io::Error::other(cause.to_string()));
@@ -124,7 +120,7 @@ impl Launch {
         // Under another launcher, the port in the environment is that one's.
         let port = given("MASTER_PORT").filter(|_| given("RANK").is_none());
         let carried = self.carried_variables();
-        let free_port = first_allowed_port(&carried).unwrap_or(first.port);
+        let free_port = first_allowed_port(&carried).unwrap_or(facts[0].port);
         let mut variables = Variables::from([
             ("MASTER_PORT".into(), port.unwrap_or(free_port.to_string().into())),
             ("TIERCE_TOKEN".into(), format!("{:016x}{:016x}", random()?, random()?).into()),
@@ -132,65 +128,81 @@ impl Launch {
         ]);
         variables.extend(carried);
         let has_interface = variables.iter().any(|(name, _)| name == "TIERCE_IFACE");
-        let job = [
-            ("WORLD_SIZE", slots.len().to_string()),
-            ("MASTER_ADDR", self.master_addr(first)),
-            ("TIERCE_RESTART_COUNT", restarts.to_string()),
-        ];
-        variables.extend(job.map(pair));
+        variables.push(pair(("WORLD_SIZE", slots.len().to_string())));
+        variables.push(pair(("TIERCE_RESTART_COUNT", restarts.to_string())));
 
         let folder = std::env::current_dir()?.into_os_string();
         let hosts = self.placement.hosts();
-        let assignment = |(_, patience)| Assignment {
-            folder: folder.clone(),
-            program: self.program.clone(),
-            arguments: self.arguments.clone(),
-            variables: variables.clone(),
-            ranks: Vec::new(),
-            // A terminal would stop a launcher that read it in the background.
-            has_input: self.program.is_some() && restarts == 0 && !io::stdin().is_terminal(),
-            patience,
+        let master_addrs = self.master_addrs(facts);
+        let is_first_here = self.remote(&hosts[0]).is_none() && self.options.master_addr.is_none();
+        let expected_program = (self.program.as_ref())
+            .and_then(|program| environment::find_program(program, &variables, &folder));
+        let assignment = |(host, facts): (&Option<Host>, &Facts)| {
+            let is_remote = self.remote(host).is_some();
+            // Where no name of this machine resolves, its address is the one that ssh has come from.
+            let caller = facts.caller.clone().filter(|_| is_remote && is_first_here);
+            Assignment {
+                folder: folder.clone(),
+                program: self.program.clone(),
+                arguments: self.arguments.clone(),
+                environment: if is_remote { environment::active() } else { Vec::new() },
+                expected_program: expected_program.clone(),
+                variables: variables.clone(),
+                world_size: slots.len(),
+                master_addrs: master_addrs.iter().cloned().chain(caller).collect(),
+                ranks: Vec::new(),
+                // A terminal would stop a launcher that read it in the background.
+                has_input: self.program.is_some() && restarts == 0 && !io::stdin().is_terminal(),
+                patience: is_remote.then(Self::patience),
+            }
         };
-        let mut assignments: Vec<_> = self.connections()?.into_iter().map(assignment).collect();
+        let mut assignments: Vec<_> = hosts.iter().zip(facts).map(assignment).collect();
         for (rank, slot) in slots.iter().enumerate() {
-            let place = [
-                ("RANK", rank),
-                ("LOCAL_RANK", slot.local_rank),
-                ("LOCAL_WORLD_SIZE", slot.local_world_size),
+            let mut own = vec![
+                ("RANK", rank.to_string()),
+                ("LOCAL_RANK", slot.local_rank.to_string()),
+                ("LOCAL_WORLD_SIZE", slot.local_world_size.to_string()),
             ];
-            let named = hosts[slot.host].0.and_then(loopback).filter(|_| !has_interface);
-            let interface =
-                slot.address.map(IpAddr::from).or(named).map(|ip| ("TIERCE_IFACE", ip.to_string()));
-            let own =
-                place.map(|(name, value)| (name, value.to_string())).into_iter().chain(interface);
-            assignments[slot.host].ranks.push((rank, own.map(pair).collect()));
+            // The nodes of `--layout` exist only by their addresses, so those override the user's.
+            if let Some(address) =
+                slot.address.filter(|_| !has_interface || hosts[slot.host].is_none())
+            {
+                own.push(("TIERCE_IFACE", address.to_string()));
+            }
+            assignments[slot.host].ranks.push((rank, own.into_iter().map(pair).collect()));
         }
         Ok(assignments)
     }
 
     /// What would be done, found without reaching any host. It shows no variable's value.
     pub fn describe(&self) -> io::Result<String> {
-        let slots = self.placement.slots(|_| 1);
-        let mut text = String::new();
-        let hosts =
-            self.host_names().into_iter().zip(self.placement.hosts()).zip(self.connections()?);
-        for (index, ((name, (_, counts_gpus)), (words, _))) in hosts.enumerate() {
-            let ranks: Vec<_> =
-                (0..slots.len()).filter(|&rank| slots[rank].host == index).collect();
-            let more = if counts_gpus { ", or one for each GPU" } else { "" };
-            let _ = writeln!(text, "{name}: ranks {ranks:?}{more}, through {words:?}");
+        let names = self.host_names();
+        let guess = |name: &String| Facts { machine: name.clone(), ..Facts::default() };
+        let slots = self.placement.slots(&names.iter().map(guess).collect::<Vec<_>>());
+        let mut ranks = vec![Vec::new(); names.len()];
+        for (rank, slot) in slots.iter().enumerate() {
+            ranks[slot.host].push(rank);
         }
-        let names: std::collections::BTreeSet<_> =
-            self.carried_variables().into_iter().map(|pair| pair.0).collect();
-        let command: Vec<_> = [self.program.clone().unwrap_or("tierce".into())]
-            .into_iter()
-            .chain(self.arguments.clone())
-            .collect();
-        let _ = writeln!(
-            text,
-            "each runs {command:?} in {:?}, and is given {names:?}",
-            std::env::current_dir()?
-        );
+        let counts_gpus = self.placement.counts_gpus();
+        let logins = self.logins()?;
+        let mut text = String::new();
+        for (host, name) in names.iter().enumerate() {
+            let ranks = &ranks[host];
+            let more =
+                if counts_gpus[host] && ranks.len() == 1 { ", or one for each GPU" } else { "" };
+            let _ =
+                writeln!(text, "{name}: ranks {ranks:?}{more}, through {:?}", logins[host].words);
+        }
+
+        let mut variables = self.carried_variables();
+        if logins.iter().any(|login| login.is_remote) {
+            variables.extend(environment::active());
+        }
+        let variables: BTreeSet<_> = variables.into_iter().map(|(name, _)| name).collect();
+        let program = self.program.clone().unwrap_or("tierce".into());
+        let command = [&[program], &self.arguments[..]].concat();
+        let folder = std::env::current_dir()?;
+        let _ = writeln!(text, "each runs {command:?} in {folder:?}, and is given {variables:?}");
         Ok(text)
     }
 }

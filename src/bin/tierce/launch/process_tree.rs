@@ -21,6 +21,14 @@ struct Process {
     identity: Identity,
     parent: i32,
     group: i32,
+    /// The letter that `ps` shows.
+    state: char,
+    threads: u32,
+}
+
+/// Whether a signal or a debugger has stopped this process.
+pub(super) fn is_stopped(pid: u32) -> bool {
+    Process::read(pid as i32).is_some_and(|process| matches!(process.state, 'T' | 't'))
 }
 
 impl Process {
@@ -30,7 +38,13 @@ impl Process {
         // The name before these fields may hold any character.
         let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().collect();
         let identity = Identity { pid, started: fields.get(19)?.parse().ok()? };
-        Some(Self { identity, parent: fields[1].parse().ok()?, group: fields[2].parse().ok()? })
+        Some(Self {
+            identity,
+            parent: fields[1].parse().ok()?,
+            group: fields[2].parse().ok()?,
+            state: fields[0].parse().ok()?,
+            threads: fields[17].parse().ok()?,
+        })
     }
 
     fn all() -> impl Iterator<Item = Self> {
@@ -101,6 +115,11 @@ impl ProcessTree {
         let members = self.members();
         let strays = members.iter().filter(|member| member.group != self.reaper.pid);
         strays.for_each(|stray| stray.identity.signal(signal));
+    }
+
+    /// A zombie does not count: in a container, nobody may ever reap it.
+    pub fn has_members(&mut self) -> bool {
+        self.members().iter().any(|member| member.state != 'Z' || member.threads > 1)
     }
 
     /// Looks again until it finds nobody new, since a member may fork before it is killed.

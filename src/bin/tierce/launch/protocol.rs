@@ -3,21 +3,24 @@
 //! The agent's first line is its greeting; a shell's start-up files may print others before it. After
 //! that, `o3 text` and `e3 text` are lines of rank 3's output and error, and `!` starts a report.
 
+use super::accusation::Accusation;
 use serde::{Deserialize, Serialize};
-use std::{ffi::OsString, time::Duration};
+use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 /// The version follows it.
 pub(super) const GREETING: &str = "tierce agent ";
-pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// Any change in this file needs a new number for the protocol.
+pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
 pub(super) const BEAT: Duration = Duration::from_millis(500);
 
 pub(super) type Variables = Vec<(OsString, OsString)>;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Order {
-    Start(Assignment),
+    Start(Box<Assignment>),
     /// For rank 0, one after each [`Report::Fed`]. An empty one is the end.
     Input(Vec<u8>),
+    /// See `signals.rs` for what each means.
     Signal(i32),
     Kill,
     Beat,
@@ -30,7 +33,14 @@ pub(super) struct Assignment {
     /// `None` for the agent's own program.
     pub program: Option<OsString>,
     pub arguments: Vec<OsString>,
+    /// The user's active environment, for a host that does not inherit it.
+    pub environment: Variables,
+    /// The file that `program` names for the launcher.
+    pub expected_program: Option<PathBuf>,
     pub variables: Variables,
+    pub world_size: usize,
+    /// The first of these that resolves on the host is its `MASTER_ADDR`, or else the last.
+    pub master_addrs: Vec<String>,
     /// Each with the variables that are its own.
     pub ranks: Vec<(usize, Variables)>,
     pub has_input: bool,
@@ -45,12 +55,23 @@ pub(super) enum Report {
     CannotStart(String, u8),
     /// A rank, and its status from `wait`.
     Ended(usize, i32),
+    /// The host runs this file, which is not the expected one.
+    OtherProgram(PathBuf),
+    Accused(Accusation),
+    /// This rank was found stopped when it was told to end.
+    Frozen(usize),
+    /// The ranks are stopped, as `SIGTSTP` has asked.
+    Suspended,
     Fed,
     Beat,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Facts {
+    /// Equal for the agents of one machine, or of one container.
+    pub machine: String,
+    /// The address from which ssh has come.
+    pub caller: Option<String>,
     /// How the others can call this host, if not by the name in the list.
     pub address: String,
     /// Free, and kept so for rank 0.

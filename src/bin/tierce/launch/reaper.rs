@@ -4,22 +4,21 @@
 //! numbers from a pipe that only the agent can write to. When that closes, it kills the group and
 //! those that have left it.
 
-use super::process_tree::{MARK, ProcessTree};
+use super::{
+    process_tree::{MARK, ProcessTree},
+    signals,
+};
 use rustix::process::{
-    Pid, Signal, getpgrp, getpid, kill_current_process_group, kill_process_group,
+    Pid, Signal, getpgrp, getpid, kill_current_process_group, kill_process, kill_process_group,
 };
 use std::{
     io::{self, Read, Write},
     os::unix::process::CommandExt,
     process::{Child, Command, Stdio},
 };
-use tokio::signal::unix::{SignalKind, signal};
 
-/// The subcommand that must call [`keep`].
+/// The subcommand that must call [`reap`].
 pub const REAPER_ARGUMENT: &str = "reap-job";
-
-/// The signals that the launcher passes on to the group.
-pub(super) const RELAYED: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
 
 /// The reaper's whole life.
 pub fn reap() -> io::Result<()> {
@@ -28,10 +27,8 @@ pub fn reap() -> io::Result<()> {
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let _context = runtime.enter();
-    for relayed in RELAYED {
-        // The handler stays installed, which is all that is needed to outlive the signal.
-        drop(signal(SignalKind::from_raw(relayed.as_raw()))?);
-    }
+    // The handlers stay installed, which is all that it takes to outlive the group's signals.
+    drop(signals::listen()?);
     let mut tree = ProcessTree::of(getpid());
     io::stdout().write_all(b"\n")?;
     for line in io::stdin().lines().map_while(Result::ok) {
@@ -89,6 +86,15 @@ impl Reaper {
         }
         // This fails only if the whole group has ended.
         let _ = kill_process_group(self.group(), signal);
+        if signal == Signal::STOP {
+            // The reaper must stay able to kill the others.
+            let _ = kill_process(self.group(), Signal::CONT);
+        }
+    }
+
+    /// Whether any process of the job is still running, as far as can be seen.
+    pub fn has_members(&mut self) -> bool {
+        self.tree.as_mut().is_some_and(ProcessTree::has_members)
     }
 }
 
