@@ -39,7 +39,7 @@ pub use api::{Envelope, Failed, HeterParallelContext, OnStream, Pending, Queued,
 #[doc(hidden)]
 pub use api::{binding, diagnosis};
 pub use bootstrap::Options;
-pub use checkpoint::{Resharding, Shard};
+pub use checkpoint::{CheckpointFormat, ReshardOptions, Resharding, Shard};
 pub use cuda::{Device, DeviceSlice, Stream};
 pub use element::{Element, ReduceOp, Reduction, Wire};
 pub use error::{Error, ErrorKind, Result};

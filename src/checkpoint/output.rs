@@ -6,6 +6,7 @@ use std::{
     io::{self, BufReader, Read, Seek, SeekFrom, Write},
     num::NonZero,
     os::unix::fs::FileExt,
+    panic::{RefUnwindSafe, UnwindSafe},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -18,10 +19,20 @@ const STEP_BYTES: u64 = 8 << 20;
 pub(super) struct Output {
     /// Inside the target.
     pub path: PathBuf,
-    pub parts: Vec<Part>,
     pub permissions: Option<Permissions>,
+    len: u64,
+    recipe: Box<dyn Recipe>,
 }
 
+/// Makes a file's parts. The other bounds are those that a `Resharding` promises.
+pub(super) trait Recipe:
+    Fn() -> Vec<Part> + Send + Sync + UnwindSafe + RefUnwindSafe
+{
+}
+
+impl<F: Fn() -> Vec<Part> + Send + Sync + UnwindSafe + RefUnwindSafe> Recipe for F {}
+
+#[derive(Clone)]
 pub(super) enum Part {
     Bytes(Vec<u8>),
     /// This many rows, each with a run of bytes from every strip.
@@ -29,6 +40,7 @@ pub(super) enum Part {
 }
 
 /// Runs of `len` bytes in a file, `stride` apart.
+#[derive(Clone)]
 pub(super) struct Strip {
     pub path: Arc<Path>,
     pub start: u64,
@@ -125,11 +137,22 @@ impl Part {
 
 impl Output {
     pub fn new(path: impl Into<PathBuf>, parts: Vec<Part>) -> Self {
-        Self { path: path.into(), parts, permissions: None }
+        Self::lazy(path, move || parts.clone())
+    }
+
+    /// Its parts exist only while it is written, so a plan does not hold a header for every rank.
+    pub fn lazy(path: impl Into<PathBuf>, recipe: impl Recipe + 'static) -> Self {
+        let len = recipe().iter().map(Part::len).sum();
+        Self { path: path.into(), permissions: None, len, recipe: Box::new(recipe) }
     }
 
     pub fn len(&self) -> u64 {
-        self.parts.iter().map(Part::len).sum()
+        self.len
+    }
+
+    /// Adds the file's name to an error.
+    pub fn blame(&self, cause: io::Error) -> io::Error {
+        io::Error::other(format!("{:?}: {cause}", self.path))
     }
 
     /// It is on the disk when this returns.
@@ -139,7 +162,7 @@ impl Output {
             // Not every file system keeps them.
             let _ = file.set_permissions(permissions.clone());
         }
-        self.parts.iter().try_for_each(|part| part.write(&file, report))?;
+        (self.recipe)().iter().try_for_each(|part| part.write(&file, report))?;
         // In the cache, it would push out the source.
         file.sync_all().map(|()| _ = fadvise(&file, 0, None, Advice::DontNeed))
     }

@@ -7,15 +7,10 @@ use super::{
     output::{Output, Part, are_equal},
     paddle_tensor::Header,
     split::{Split, check_ranks, counted, leaves_none_empty, share},
+    text::read_text,
 };
 use crate::Result;
-use std::{
-    collections::BTreeSet,
-    fs::{self, File},
-    io::BufReader,
-    path::Path,
-    sync::Arc,
-};
+use std::{collections::BTreeSet, fs::File, io::BufReader, path::Path, sync::Arc};
 
 /// The shards of one tensor: `dist@softmax@rank@00003.w_0_velocity_0` and its like.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -64,14 +59,8 @@ pub(super) fn is_shard(name: &str) -> bool {
 
 fn read_meta(listing: &mut Listing) -> Result<Meta> {
     let (path, len) = listing.take(meta::NAME)?;
-    if len > meta::MAX_BYTES {
-        return Err(bad(
-            &path,
-            format!("it has {len} bytes: expected at most {}", meta::MAX_BYTES),
-        ));
-    }
-    let bytes = fs::read(&path).map_err(unreadable(&path))?;
-    let meta @ Meta { ranks, classes, .. } = Meta::parse(&bytes).map_err(|e| bad(&path, e))?;
+    let text = read_text(&path, len, meta::MAX_BYTES)?;
+    let meta @ Meta { ranks, classes, .. } = Meta::parse(text).map_err(|e| bad(&path, e))?;
     if leaves_none_empty(classes, ranks) {
         Ok(meta)
     } else {
@@ -114,7 +103,7 @@ fn gather(listing: &mut Listing, meta: &Meta, family: &Family) -> Result<(Header
             return Err(bad(&path, problem));
         }
         let axis = expected.len() - 1;
-        let whole = Split::new(&expected, expected.len() - 1, element.bytes);
+        let whole = Split::new(&expected, axis, 8 * element.bytes);
         let (first, whole, first_path, first_start) =
             found.get_or_insert((header, whole, path.clone(), start));
         if element != first.element {

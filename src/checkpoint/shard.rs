@@ -2,101 +2,15 @@
 
 use super::{
     errors::{bad, unreadable},
+    shard_header::{Contents, OURS, file_name},
     split::{MAX_RANKS, share},
 };
 use crate::{
     Element, Error, Result,
     element::{Bytes, DType},
-    files::{Dtype, Format, Tensor, TensorFile, header, replace},
+    files::{Dtype, Tensor, check_size_limit, replace},
 };
-use std::{
-    cmp::Reverse, collections::BTreeMap, fmt, fs::File, io::Write, ops::Range,
-    os::unix::fs::FileExt, path::Path,
-};
-
-const FORMAT: Format = Format("shards", 1);
-const OURS: &str = "tierce.";
-const RANK: &str = "tierce.rank";
-const RANKS: &str = "tierce.ranks";
-const AXIS: &str = "tierce.axis.";
-
-pub(super) fn file_name(rank: usize) -> String {
-    format!("rank-{rank:05}.safetensors")
-}
-
-/// All that a shard's header says.
-#[derive(Clone, Default)]
-pub(super) struct Contents {
-    pub rank: usize,
-    pub ranks: usize,
-    /// The program's own.
-    pub metadata: BTreeMap<String, String>,
-    /// Each with its split axis, by name.
-    pub tensors: BTreeMap<String, (Tensor, Option<usize>)>,
-}
-
-impl Contents {
-    /// Also gives the file, and where each tensor starts in it.
-    pub fn open(path: &Path, rank: usize) -> Result<(Self, File, BTreeMap<String, u64>)> {
-        let (file, TensorFile { mut metadata, tensors }) =
-            TensorFile::open(path, FORMAT).map_err(|problem| bad(path, problem))?;
-        let mut number = |key: &str, range: Range<usize>| {
-            let parse = |text: String| {
-                let refuse =
-                    || bad(path, format!("its {key:?} is {text:?}: expected one of {range:?}"));
-                text.parse().ok().filter(|number| range.contains(number)).ok_or_else(refuse)
-            };
-            metadata.remove(key).map(parse).transpose()
-        };
-        let lacks = |key| bad(path, format!("its metadata lacks {key:?}"));
-        let ranks = number(RANKS, 1..MAX_RANKS + 1)?.ok_or_else(|| lacks(RANKS))?;
-        let own = number(RANK, 0..ranks)?.ok_or_else(|| lacks(RANK))?;
-        if own != rank {
-            return Err(bad(path, format!("it was saved by rank {own}")));
-        }
-        let mut contents = Self { rank, ranks, ..Self::default() };
-        let mut starts = BTreeMap::new();
-        for (tensor, start) in tensors {
-            let axis = number(&format!("{AXIS}{}", tensor.name), 0..tensor.shape.len())?;
-            starts.insert(tensor.name.clone(), start);
-            contents.tensors.insert(tensor.name.clone(), (tensor, axis));
-        }
-        Ok((Self { metadata, ..contents }, file, starts))
-    }
-
-    /// Why this is not of the same checkpoint as rank 0's, as far as the metadata shows.
-    pub fn check_against(&self, first: &Self) -> Result<(), String> {
-        let mut keys = self.metadata.keys().chain(first.metadata.keys());
-        if self.ranks != first.ranks {
-            Err(format!(
-                "it is one of {} shards, but rank 0's is one of {}",
-                self.ranks, first.ranks
-            ))
-        } else if let Some(key) =
-            keys.find(|&key| self.metadata.get(key) != first.metadata.get(key))
-        {
-            let shown =
-                |of: &Self| of.metadata.get(key).map_or("missing".into(), |v| format!("{v:?}"));
-            Err(format!("its {key:?} is {}, but rank 0's is {}", shown(self), shown(first)))
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Also gives the tensors in the order in which their data must follow: wide elements first, so
-    /// that all are aligned.
-    pub fn encode(&self) -> (Vec<u8>, Vec<Tensor>) {
-        let mut metadata = self.metadata.clone();
-        let axes =
-            self.tensors.iter().filter_map(|(name, t)| Some((format!("{AXIS}{name}"), t.1?)));
-        let numbers =
-            [(RANK.into(), self.rank), (RANKS.into(), self.ranks)].into_iter().chain(axes);
-        metadata.extend(numbers.map(|(key, number)| (key, number.to_string())));
-        let mut tensors: Vec<_> = self.tensors.values().map(|(tensor, _)| tensor.clone()).collect();
-        tensors.sort_by_key(|tensor| Reverse(tensor.dtype.bitsize()));
-        (header(FORMAT, &metadata, &tensors), tensors)
-    }
-}
+use std::{collections::BTreeMap, fmt, io::Write, ops::Range, os::unix::fs::FileExt, path::Path};
 
 fn dtype<T: Element>() -> Dtype {
     match T::DTYPE {
@@ -239,7 +153,10 @@ impl Shard {
         let path = folder.as_ref().join(file_name(self.contents.rank));
         let (header, tensors) = self.contents.encode();
         let mut all = [&header].into_iter().chain(tensors.iter().map(|t| &self.data[&t.name]));
-        replace(&path, |mut file| all.try_for_each(|bytes| file.write_all(bytes)))
+        check_size_limit(all.clone().map(|bytes| bytes.len() as u64).sum())
+            .and_then(|()| {
+                replace(&path, |mut file| all.try_for_each(|bytes| file.write_all(bytes)))
+            })
             .map_err(|cause| Error::system(&format!("save {path:?}"), cause))
     }
 

@@ -1,114 +1,145 @@
-//! A folder of safetensors shards, as `Shard` saves them.
+//! Reads and writes a folder of safetensors shards, as `Shard` saves them.
 
 use super::{
     errors::{bad, unreadable},
-    listing::{Found, Listing},
+    listing::Listing,
+    model::{Model, Place, Stored, check_header, describe},
     output::{Output, Part, are_equal},
-    shard::{Contents, file_name},
-    split::{Split, check_ranks, counted, share},
+    shard_header::{Contents, file_name, is_shard},
+    split::{Split, check_ranks, share},
 };
-use crate::{Result, files::Tensor};
+use crate::{Error, Result, files::Tensor};
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
-pub(super) fn is_shard(name: &str) -> bool {
-    let digits = name.strip_prefix("rank-").and_then(|rest| rest.strip_suffix(".safetensors"));
-    digits.is_some_and(|digits| !digits.is_empty() && digits.bytes().all(|b| b.is_ascii_digit()))
-}
-
-type Entry = (Tensor, Option<usize>);
-
-fn describe((Tensor { dtype, shape, .. }, axis): &Entry) -> String {
-    let split = axis.map_or("not split".into(), |axis| format!("split along axis {axis}"));
-    format!("{shape:?} of {dtype}, {split}")
-}
-
-/// The same entry with another length along its split axis.
-fn resized(entry: &Entry, len: usize) -> Entry {
-    let (mut tensor, axis) = entry.clone();
+/// The same tensor with another length along its split axis.
+fn resized(tensor: &Tensor, axis: Option<usize>, len: usize) -> Tensor {
+    let mut tensor = tensor.clone();
     if let Some(axis) = axis {
         tensor.shape[axis] = len;
     }
-    (tensor, axis)
+    tensor
 }
 
-/// Rank 0's shard, and each split tensor as a whole.
-struct Gathered {
+/// Checks a rank's shard against rank 0's, and adds its part of each split tensor.
+fn gather(
     path: Arc<Path>,
-    first: Contents,
-    starts: BTreeMap<String, u64>,
-    splits: BTreeMap<String, Split>,
-}
-
-impl Gathered {
-    fn add(&mut self, listing: &mut Listing, rank: usize) -> Result<()> {
-        let path: Arc<Path> = listing.take(&file_name(rank))?.0.into();
-        let (contents, _, starts) = Contents::open(&path, rank)?;
-        contents.check_against(&self.first).map_err(|problem| bad(&path, problem))?;
-        if let Some(name) = self.starts.keys().find(|&name| !starts.contains_key(name)) {
-            return Err(bad(&path, format!("it lacks {name:?}, which rank 0's has")));
+    rank: usize,
+    first: &Contents,
+    tensors: &mut BTreeMap<String, Stored>,
+) -> Result<()> {
+    let (contents, _, starts) = Contents::open(&path, rank)?;
+    contents.check_against(first).map_err(|problem| bad(&path, problem))?;
+    if let Some(name) = first.tensors.keys().find(|&name| !starts.contains_key(name)) {
+        return Err(bad(&path, format!("it lacks {name:?}, which rank 0's has")));
+    }
+    for (name, (tensor, axis)) in contents.tensors {
+        let refuse = |problem: &str| Err(bad(&path, format!("its {name:?} {problem}")));
+        let Some((expected, expected_axis)) = first.tensors.get(&name) else {
+            return refuse("is not in rank 0's");
+        };
+        if axis != *expected_axis || resized(&tensor, axis, 0) != resized(expected, axis, 0) {
+            let own = describe(&tensor, axis);
+            let expected = describe(expected, *expected_axis);
+            return refuse(&format!("is {own}, but rank 0's is {expected}"));
         }
-        for (name, entry @ (tensor, axis)) in &contents.tensors {
-            let refuse = |problem: &str| Err(bad(&path, format!("its {name:?} {problem}")));
-            let Some(first) = self.first.tensors.get(name) else {
-                return refuse("is not in rank 0's");
+        let start = starts[&name];
+        let whole = tensors.entry(name.clone()).or_insert_with(|| {
+            let place = match axis {
+                Some(axis) => {
+                    Place::Split(axis, Split::new(&tensor.shape, axis, tensor.dtype.bitsize()))
+                }
+                None => Place::Whole(path.clone(), start),
             };
-            if resized(entry, 0) != resized(first, 0) {
-                return refuse(&format!(
-                    "is {}, but rank 0's is {}",
-                    describe(entry),
-                    describe(first)
-                ));
-            }
-            let bits = tensor.dtype.bitsize();
-            let runs = [(&*path, starts[name]), (&*self.path, self.starts[name])];
-            match *axis {
-                Some(_) if bits % 8 != 0 => return refuse("has elements of less than a byte"),
-                Some(axis) => (self.splits.entry(name.clone()))
-                    .or_insert_with(|| Split::new(&tensor.shape, axis, bits / 8))
-                    .push(path.clone(), starts[name], tensor.shape[axis]),
-                None if rank == 0
-                    || are_equal(runs, tensor.bytes()).map_err(unreadable(&path))? => {}
-                None => return refuse("differs from rank 0's, though it is not split"),
-            }
-        }
-        Ok(())
-    }
-
-    fn output(&self, rank: usize, ranks: usize) -> Output {
-        let mut contents = Contents { rank, ranks, ..self.first.clone() };
-        for (name, entry) in &mut contents.tensors {
-            *entry = resized(
-                entry,
-                self.splits.get(name).map_or(0, |s| share(s.len(), rank, ranks).len()),
-            );
-        }
-        let (header, tensors) = contents.encode();
-        let data = tensors.iter().map(|tensor| match self.splits.get(&tensor.name) {
-            Some(whole) => whole.part(share(whole.len(), rank, ranks)),
-            None => Part::run(self.path.clone(), self.starts[&tensor.name], tensor.bytes()),
+            Stored { tensor: tensor.clone(), place }
         });
-        Output::new(file_name(rank), [Part::Bytes(header)].into_iter().chain(data).collect())
+        match &mut whole.place {
+            Place::Split(axis, split) => {
+                if !split.fills_bytes(tensor.shape[*axis]) {
+                    return refuse("is split in the middle of a byte");
+                }
+                split.push(path.clone(), start, tensor.shape[*axis]);
+                whole.tensor.shape[*axis] = split.len();
+            }
+            Place::Whole(first_path, first_start) => {
+                let runs = [(&*path, start), (&**first_path, *first_start)];
+                if rank > 0 && !are_equal(runs, tensor.bytes()).map_err(unreadable(&path))? {
+                    return refuse("differs from rank 0's, though it is not split");
+                }
+            }
+        }
     }
+    Ok(())
 }
 
-pub(super) fn plan(listing: &mut Listing, ranks: usize) -> Result<Found> {
-    let path: Arc<Path> = listing.source.join(file_name(0)).into();
-    let (first, _, starts) = Contents::open(&path, 0)?;
-    let old = first.ranks;
-    let mut all = Gathered { path, first, starts, splits: BTreeMap::new() };
-    (0..old).try_for_each(|rank| all.add(listing, rank))?;
+/// Also returns the number of shards.
+pub(super) fn read(listing: &mut Listing) -> Result<(Model, usize)> {
+    let first_path = listing.take(&file_name(0))?.0;
+    let first = Contents::open(&first_path, 0)?.0;
+    first.check_keys().map_err(|problem| bad(&first_path, problem))?;
+    let mut tensors = BTreeMap::new();
+    gather(first_path.into(), 0, &first, &mut tensors)?;
+    for rank in 1..first.ranks {
+        gather(listing.take(&file_name(rank))?.0.into(), rank, &first, &mut tensors)?;
+    }
     if let Some(name) = listing.names().into_iter().find(|name| is_shard(name)) {
-        let problem = format!("it is an extra shard: rank 0's is one of {old}");
+        let problem = format!("it is an extra shard: rank 0's is one of {}", first.ranks);
         return Err(bad(&listing.source.join(name), problem));
     }
-    let lengths =
-        all.splits.iter().map(|(name, whole)| (whole.len(), format!("slices of {name:?}")));
-    check_ranks(&lengths.collect::<Vec<_>>(), ranks)?;
+    Ok((Model { metadata: first.metadata, origin: first.origin, tensors }, first.ranks))
+}
 
-    let mut description = vec![format!("safetensors shards for {}", counted(old))];
-    description.extend(all.first.tensors.iter().map(|(name, entry)| {
-        let whole = resized(entry, all.splits.get(name).map_or(0, Split::len));
-        format!("{}: {}", name.escape_debug(), describe(&whole))
-    }));
-    Ok(Found { description, outputs: (0..ranks).map(|rank| all.output(rank, ranks)).collect() })
+/// Checks that every rank gets some of each split tensor, in whole bytes.
+fn check_shares(model: &Model, ranks: usize) -> Result<()> {
+    let splits = model.tensors.iter().filter_map(|(name, stored)| match &stored.place {
+        // An axis of length 0 has nothing to share, whatever the number of ranks.
+        Place::Split(_, split) if split.len() > 0 => Some((name, split)),
+        _ => None,
+    });
+    let lengths = splits.clone().map(|(name, split)| (split.len(), format!("slices of {name:?}")));
+    check_ranks(&lengths.collect::<Vec<_>>(), ranks)?;
+    for (name, split) in splits {
+        let each = share(split.len(), 0, ranks).len();
+        if !split.fills_bytes(each) || !split.fills_bytes(split.len()) {
+            return Err(Error::invalid(format!(
+                "{} slices of {name:?}, {each} to a rank, would be split in the middle of a byte",
+                split.len()
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// The header of a rank's shard, and its tensors in the order of their data.
+fn encode(model: &Model, rank: usize, ranks: usize) -> (Vec<u8>, Vec<Tensor>) {
+    let tensors = model.tensors.iter().map(|(name, stored @ Stored { tensor, .. })| {
+        let axis = stored.axis();
+        let len = axis.map_or(0, |axis| share(tensor.shape[axis], rank, ranks).len());
+        (name.clone(), (resized(tensor, axis, len), axis))
+    });
+    let metadata = model.metadata.clone();
+    let origin = model.origin.clone();
+    Contents { rank, ranks, metadata, origin, tensors: tensors.collect() }.encode()
+}
+
+fn parts(model: &Model, rank: usize, ranks: usize) -> Vec<Part> {
+    let (header, tensors) = encode(model, rank, ranks);
+    let data = tensors.iter().map(|tensor| {
+        let stored = &model.tensors[&tensor.name];
+        match &stored.place {
+            Place::Split(_, split) => split.part(share(split.len(), rank, ranks)),
+            Place::Whole(..) => stored.joined(),
+        }
+    });
+    [Part::Bytes(header)].into_iter().chain(data).collect()
+}
+
+pub(super) fn outputs(model: Model, ranks: usize) -> Result<Vec<Output>> {
+    check_shares(&model, ranks)?;
+    check_header(&encode(&model, 0, ranks).0)?;
+    let model = Arc::new(model);
+    let output = |rank| {
+        let model = model.clone();
+        Output::lazy(file_name(rank), move || parts(&model, rank, ranks))
+    };
+    Ok((0..ranks).map(output).collect())
 }

@@ -17,6 +17,12 @@ pub(super) fn counted(ranks: usize) -> String {
     format!("{ranks} rank{}", if ranks == 1 { "" } else { "s" })
 }
 
+/// Counts a negative axis from the end, as NumPy does. Returns `None` if the shape lacks the axis.
+pub(super) fn axis_of(shape: &[usize], axis: i64) -> Option<usize> {
+    let from_start = if axis < 0 { axis + shape.len() as i64 } else { axis };
+    usize::try_from(from_start).ok().filter(|&axis| axis < shape.len())
+}
+
 pub(super) fn leaves_none_empty(len: usize, ranks: usize) -> bool {
     !share(len, ranks - 1, ranks).is_empty()
 }
@@ -42,22 +48,22 @@ pub(super) fn check_ranks(lengths: &[(usize, String)], ranks: usize) -> Result<(
 /// To its files, it is rows that each hold a run of columns.
 pub(super) struct Split {
     rows: u64,
-    column_bytes: u64,
+    column_bits: u64,
     /// Each file, where its elements start, and its columns.
     shards: Vec<(Arc<Path>, u64, Range<usize>)>,
 }
 
 impl Split {
     /// `shape` is that of any shard, whose size has been checked against its file's.
-    pub fn new(shape: &[usize], axis: usize, element_bytes: usize) -> Self {
+    pub fn new(shape: &[usize], axis: usize, element_bits: usize) -> Self {
         let product =
             |sizes: &[usize]| sizes.iter().fold(1, |n: u64, &m| n.saturating_mul(m as u64));
-        let column_bytes = product(&shape[axis + 1..]).saturating_mul(element_bytes as u64);
+        let column_bits = product(&shape[axis + 1..]).saturating_mul(element_bits as u64);
         let rows = product(&shape[..axis]);
         // An empty tensor's other sizes may be anything.
-        let (rows, column_bytes) =
-            if rows.min(column_bytes) == 0 { (0, 0) } else { (rows, column_bytes) };
-        Self { rows, column_bytes, shards: Vec::new() }
+        let (rows, column_bits) =
+            if rows.min(column_bits) == 0 { (0, 0) } else { (rows, column_bits) };
+        Self { rows, column_bits, shards: Vec::new() }
     }
 
     pub fn push(&mut self, path: Arc<Path>, start: u64, columns: usize) {
@@ -69,11 +75,16 @@ impl Split {
         self.shards.last().map_or(0, |shard| shard.2.end)
     }
 
+    /// Whether this many columns take a whole number of bytes, which 4-bit elements may not.
+    pub fn fills_bytes(&self, columns: usize) -> bool {
+        (columns as u64 * self.column_bits).is_multiple_of(8)
+    }
+
     /// The elements of a new shard.
     pub fn part(&self, wanted: Range<usize>) -> Part {
         let first = self.shards.partition_point(|shard| shard.2.end <= wanted.start);
         let holders = self.shards[first..].iter().take_while(|shard| shard.2.start < wanted.end);
-        let bytes = |columns: usize| columns as u64 * self.column_bytes;
+        let bytes = |columns: usize| columns as u64 * self.column_bits / 8;
         let strips = holders.map(|(path, start, held)| {
             let common = held.start.max(wanted.start)..held.end.min(wanted.end);
             let start = start + bytes(common.start - held.start);

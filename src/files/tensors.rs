@@ -1,11 +1,11 @@
 //! The header of a safetensors file, apart from its data, which may be larger than memory.
 
 use safetensors::{Dtype, tensor::Metadata};
-use serde_json::{Map, json};
+use serde::Serialize;
 use std::{collections::BTreeMap, fs::File, os::unix::fs::FileExt, path::Path};
 
 /// The format's own limit.
-const MAX_HEADER: u64 = 100_000_000;
+pub(crate) const MAX_HEADER: u64 = 100_000_000;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Tensor {
@@ -16,6 +16,10 @@ pub(crate) struct Tensor {
 
 impl Tensor {
     pub fn bytes(&self) -> u64 {
+        // An empty tensor's other sizes may be anything.
+        if self.shape.contains(&0) {
+            return 0;
+        }
         self.shape.iter().product::<usize>() as u64 * self.dtype.bitsize() as u64 / 8
     }
 }
@@ -28,15 +32,30 @@ const KIND: &str = "tierce.format";
 const VERSION: &str = "tierce.version";
 
 pub(crate) struct TensorFile {
-    /// Without the kind and the version.
     pub metadata: BTreeMap<String, String>,
     /// In the order of their data, each with the place of its first byte in the file.
     pub tensors: Vec<(Tensor, u64)>,
 }
 
 impl TensorFile {
-    /// An error says what is wrong with the file, without naming it.
-    pub fn open(path: &Path, format: Format) -> Result<(File, Self), String> {
+    /// Opens a file of ours, and takes its kind and its version out of the metadata. An error says
+    /// what is wrong with the file, without naming it.
+    pub fn open(path: &Path, Format(kind, version): Format) -> Result<(File, Self), String> {
+        let (file, mut header) = Self::open_plain(path)?;
+        if header.metadata.remove(KIND).is_none_or(|found| found != kind) {
+            return Err(format!("its metadata lacks \"{KIND}\": \"{kind}\""));
+        }
+        match header.metadata.remove(VERSION) {
+            Some(found) if found == version.to_string() => Ok((file, header)),
+            found => {
+                let found = found.map_or("missing".into(), |found| format!("{found:?}"));
+                Err(format!("its {VERSION} is {found}: this release reads {version}"))
+            }
+        }
+    }
+
+    /// Opens a safetensors file that any program may have written.
+    pub fn open_plain(path: &Path) -> Result<(File, Self), String> {
         let unreadable = |cause| format!("it cannot be read: {cause}");
         // Opening a pipe would wait for a writer.
         let kind = path.metadata().map_err(unreadable)?;
@@ -47,6 +66,9 @@ impl TensorFile {
         }
         let file = File::open(path).map_err(unreadable)?;
         file.read_exact_at(&mut prefix, 0).map_err(unreadable)?;
+        if prefix == *b"version " {
+            return Err("it is a Git LFS pointer, without the data: run `git lfs pull`".into());
+        }
         let claimed = u64::from_le_bytes(prefix);
         if claimed > MAX_HEADER.min(len - 8) {
             return Err(format!(
@@ -55,11 +77,11 @@ impl TensorFile {
         }
         let mut text = vec![0; claimed as usize];
         file.read_exact_at(&mut text, 8).map_err(unreadable)?;
-        Ok((file, Self::parse(&text, len, format)?))
+        Ok((file, Self::parse(&text, len)?))
     }
 
     /// `len` is that of the whole file.
-    pub fn parse(text: &[u8], len: u64, Format(kind, version): Format) -> Result<Self, String> {
+    fn parse(text: &[u8], len: u64) -> Result<Self, String> {
         let header: Metadata = serde_json::from_slice(text)
             .map_err(|cause| format!("it is no safetensors file: {cause}"))?;
         let start = 8 + text.len() as u64;
@@ -70,30 +92,18 @@ impl TensorFile {
                 "it is {fault}: it has {len} bytes, and its header says {expected}"
             ));
         }
-        let mut metadata: BTreeMap<_, _> = header.metadata().iter().flatten().collect();
-        if metadata.remove(&String::from(KIND)).is_none_or(|found| found != kind) {
-            return Err(format!("its metadata lacks \"{KIND}\": \"{kind}\""));
-        }
-        match metadata.remove(&String::from(VERSION)) {
-            Some(found) if *found == version.to_string() => {}
-            found => {
-                let found = found.map_or("missing".into(), |found| format!("{found:?}"));
-                return Err(format!("its {VERSION} is {found}: this release reads {version}"));
-            }
-        }
         let placed = header.tensors().into_iter().map(|(name, info)| {
             let tensor = Tensor { name, dtype: info.dtype, shape: info.shape.clone() };
             (tensor, start + info.data_offsets.0 as u64)
         });
         let mut tensors: Vec<_> = placed.collect();
         tensors.sort_by(|a, b| (a.1, &a.0.name).cmp(&(b.1, &b.0.name)));
-        let metadata = metadata.into_iter().map(|(k, v)| (k.clone(), v.clone())).collect();
+        let metadata = header.metadata().clone().into_iter().flatten().collect();
         Ok(Self { metadata, tensors })
     }
 }
 
-/// All that comes before the data of `tensors`, which follow in this order. Unlike the crate's own
-/// writer, it gives the same bytes every time.
+/// The [`plain_header`] of a file of ours, whose metadata also gives its kind and its version.
 pub(crate) fn header(
     Format(kind, version): Format,
     metadata: &BTreeMap<String, String>,
@@ -101,16 +111,26 @@ pub(crate) fn header(
 ) -> Vec<u8> {
     let mut metadata = metadata.clone();
     metadata.extend([(KIND.into(), kind.into()), (VERSION.into(), version.to_string())]);
-    let mut entries = Map::from_iter([("__metadata__".into(), json!(metadata))]);
+    plain_header(&metadata, tensors)
+}
+
+/// Returns all that comes before the data of `tensors`, which follow in this order. Unlike the
+/// crate's own writer, it gives the same bytes every time.
+pub(crate) fn plain_header(metadata: &BTreeMap<String, String>, tensors: &[Tensor]) -> Vec<u8> {
+    #[derive(Serialize)]
+    #[serde(untagged)]
+    enum Entry<'a> {
+        Metadata(&'a BTreeMap<String, String>),
+        Tensor { data_offsets: [u64; 2], dtype: Dtype, shape: &'a [usize] },
+    }
+    let mut entries = BTreeMap::from([("__metadata__", Entry::Metadata(metadata))]);
     let mut end = 0;
     for tensor @ Tensor { name, dtype, shape } in tensors {
-        let offsets = [end, end + tensor.bytes()];
-        entries
-            .insert(name.clone(), json!({"data_offsets": offsets, "dtype": dtype, "shape": shape}));
-        end = offsets[1];
+        let data_offsets = [end, end + tensor.bytes()];
+        entries.insert(name, Entry::Tensor { data_offsets, dtype: *dtype, shape });
+        end = data_offsets[1];
     }
-    entries.sort_keys();
-    let mut text = json!(entries).to_string().into_bytes();
+    let mut text = serde_json::to_vec(&entries).expect("all keys are strings");
     text.resize(text.len().next_multiple_of(8), b' ');
     [&(text.len() as u64).to_le_bytes()[..], &text].concat()
 }

@@ -1,5 +1,6 @@
 //! Writes a file or a folder so that, after any crash, its path holds the old one or the whole new one.
 
+use rustix::process::{Resource, getrlimit};
 use std::{
     ffi::OsString,
     fs::{self, File},
@@ -18,6 +19,20 @@ pub(crate) fn partial_path(path: &Path) -> io::Result<PathBuf> {
     Ok(path.with_file_name(OsString::from_iter([".".as_ref(), name, ".partial".as_ref()])))
 }
 
+/// Refuses a file that is larger than the process may write. Writing it would raise `SIGXFSZ`, which
+/// ends the process before it can remove what it has written.
+pub(crate) fn check_size_limit(len: u64) -> io::Result<()> {
+    match getrlimit(Resource::Fsize).current {
+        Some(limit) if len > limit => Err(io::Error::new(
+            io::ErrorKind::FileTooLarge,
+            format!(
+                "File too large: it takes {len} bytes, and the file size limit (`ulimit -f`) is {limit}"
+            ),
+        )),
+        _ => Ok(()),
+    }
+}
+
 pub(crate) fn replace(path: &Path, write: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
     let open =
         |partial: &Path| File::options().write(true).create(true).truncate(false).open(partial);
@@ -25,7 +40,8 @@ pub(crate) fn replace(path: &Path, write: impl FnOnce(&File) -> io::Result<()>) 
     put(path, open, fill, |partial| fs::remove_file(partial))
 }
 
-/// Any folder at `path` must be empty. `write` must sync what it makes.
+/// Any folder at `path` must be empty. `write` must sync what it makes. After a failure, the folders
+/// that were made to hold `path` are removed too.
 pub(crate) fn replace_folder(
     path: &Path,
     write: impl FnOnce(&Path) -> io::Result<()>,
@@ -38,7 +54,15 @@ pub(crate) fn replace_folder(
         }
         write(partial)
     };
-    put(path, open, fill, |partial| fs::remove_dir_all(partial))
+    let new: Vec<_> = path.ancestors().skip(1).take_while(|folder| !folder.exists()).collect();
+    let written = put(path, open, fill, |partial| fs::remove_dir_all(partial));
+    if written.is_err() {
+        for folder in new {
+            // It stays if another process has put something in it.
+            let _ = fs::remove_dir(folder);
+        }
+    }
+    written
 }
 
 fn put(

@@ -58,10 +58,11 @@ enum Command {
         #[command(flatten)]
         placement: PlacementFlags,
     },
-    /// Rewrite a model-parallel checkpoint for another number of ranks
+    /// Split a checkpoint over ranks, rewrite it for another number of them, or join it
     ///
+    /// The source is a Hugging Face model, a folder of safetensors shards, or a folder of Paddle's.
     /// Everything is checked first. The source is only read, and the target appears whole or not at
-    /// all. Files that are no shards are copied.
+    /// all. Other files, such as config.json, are copied.
     Reshard(reshard::Flags),
     /// Print a shell's script for completing this command
     Completions {

@@ -1,19 +1,25 @@
-//! Resharding: Paddle's folders, and our own.
+//! Resharding: Paddle's folders and our own, and what the tests of other sources share.
 
+#[cfg(feature = "cli")]
+mod command;
+mod hugging_face;
+mod metadata;
 #[expect(dead_code)]
-#[path = "../../examples/split_classifier.rs"]
+#[path = "../../../examples/split_classifier.rs"]
 mod split_classifier;
 
 use crate::harness::{Job, given};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use safetensors::SafeTensors;
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     fs,
     ops::ControlFlow,
     os::unix::fs::{PermissionsExt, symlink},
     path::{Path, PathBuf},
 };
 use tempfile::{TempDir, tempdir};
-use tierce::{ErrorKind, Resharding, Result, Shard, f16};
+use tierce::{ErrorKind, ReshardOptions, Resharding, Result, Shard, f16};
 
 const DATA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/checkpoints");
 const WEIGHT: &str = "dist@softmax@rank@00002.w_0";
@@ -46,17 +52,46 @@ fn laid_out(source: &Files) -> (TempDir, [PathBuf; 2]) {
     (folder, paths)
 }
 
-/// Checks that the source stays as it was, and that nothing is left but a whole target.
 fn reshard(source: &Files, ranks: usize) -> Result<Files> {
+    reshard_with(source, ranks, &ReshardOptions::default())
+}
+
+/// Checks that the source stays as it was, and that nothing is left but a whole target.
+fn reshard_with(source: &Files, ranks: usize, options: &ReshardOptions) -> Result<Files> {
     let (folder, [from, to]) = laid_out(source);
-    let outcome =
-        Resharding::new(&from, &to, ranks).and_then(|plan| plan.run().map(|()| plan.bytes()));
+    let outcome = Resharding::with_options(&from, &to, ranks, options)
+        .and_then(|plan| plan.run().map(|()| plan.bytes()));
     assert!(files(from) == *source);
     assert_eq!(folder.path().read_dir().unwrap().count(), 1 + usize::from(outcome.is_ok()));
     let bytes = outcome?;
     let target = files(to);
     assert_eq!(bytes, target.values().map(|bytes| bytes.len() as u64).sum::<u64>());
     Ok(target)
+}
+
+fn names(files: &Files) -> Vec<&str> {
+    files.keys().map(|path| path.to_str().unwrap()).collect()
+}
+
+#[track_caller]
+fn assert_invalid<T>(outcome: Result<T>, words: &str) {
+    let error = outcome.map(drop).expect_err(words);
+    assert!(
+        error.kind() == ErrorKind::InvalidInput && error.to_string().contains(words),
+        "{error}"
+    );
+}
+
+/// The safetensors file with these entries added to its metadata.
+fn noted(file: &[u8], entries: &[(&str, &str)]) -> Vec<u8> {
+    let mut metadata = metadata_of(file);
+    metadata.extend(entries.iter().map(|&(key, value)| (key.into(), value.into())));
+    safetensors::serialize(SafeTensors::deserialize(file).unwrap().tensors(), Some(metadata))
+        .unwrap()
+}
+
+fn metadata_of(file: &[u8]) -> HashMap<String, String> {
+    SafeTensors::read_metadata(file).unwrap().1.metadata().clone().unwrap_or_default()
 }
 
 fn varint(number: usize) -> Vec<u8> {
@@ -304,6 +339,34 @@ fn a_target_must_be_empty_and_apart_and_appears_only_when_it_is_whole() -> Resul
 }
 
 #[test]
+fn a_write_that_fails_leaves_nothing_behind() {
+    let (folder, [source, _]) = laid_out(&paddles("softmax-4"));
+    let plan = Resharding::new(&source, folder.path().join("new/target"), 3).unwrap();
+    fs::write(source.join(WEIGHT), "").unwrap();
+    let error = plan.run().unwrap_err().to_string();
+    assert!(error.contains(&format!("{WEIGHT}\" cannot be read")), "{error}");
+    assert!(!folder.path().join("new").exists());
+}
+
+#[test]
+fn a_shard_past_the_file_size_limit_is_refused_and_the_process_lives() {
+    let job = Job::of(|_| {
+        let mut shard = Shard::new(0, 1)?;
+        shard.insert("weight", &[1000], Some(0), &[0.5f32; 1000])?;
+        let folder = tempdir().unwrap();
+        let usual = getrlimit(Resource::Fsize);
+        setrlimit(Resource::Fsize, Rlimit { current: Some(4000), ..usual }).unwrap();
+        let outcome = shard.save(&folder);
+        setrlimit(Resource::Fsize, usual).unwrap();
+        let error = outcome.unwrap_err().to_string();
+        assert!(error.ends_with("the file size limit (`ulimit -f`) is 4000"), "{error}");
+        assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+        Ok(())
+    });
+    job.on(&[1]).succeeds();
+}
+
+#[test]
 fn permissions_and_a_link_that_leads_nowhere_are_kept() -> std::io::Result<()> {
     let (_folder, [source, target]) = laid_out(&paddles("softmax-4"));
     let set = |path: PathBuf, mode| fs::set_permissions(path, PermissionsExt::from_mode(mode));
@@ -315,33 +378,6 @@ fn permissions_and_a_link_that_leads_nowhere_are_kept() -> std::io::Result<()> {
     assert_eq!(["", WEIGHT, "fc_0.w_0"].map(mode), [0o700, 0o600, 0o600]);
     assert_eq!(target.join("latest").read_link()?, Path::new("gone"));
     Ok(())
-}
-
-#[cfg(feature = "cli")]
-#[test]
-fn the_command_writes_nothing_in_a_dry_run_or_when_a_write_fails() {
-    use crate::harness::{Process, clean_command};
-    let (folder, paths) = laid_out(&made(0, [100, 100], 4));
-    let run = |before: &str, flags: &str| {
-        let line = format!("{before} exec \"$0\" reshard \"$@\" {flags}");
-        let mut shell = clean_command("sh");
-        let (status, text) =
-            Process::start(shell.args(["-c", &line, env!("CARGO_BIN_EXE_tierce")]).args(&paths))
-                .end();
-        (status.code(), folder.path().read_dir().unwrap().count(), text)
-    };
-    let (code, entries, text) = run("", "--ranks 2 --dry-run");
-    assert_eq!((code, entries), (Some(0), 1));
-    for words in [
-        "for 4 ranks: 100 dimensions × 100 classes",
-        "[100, 100] of bool",
-        "5026  dist@any@rank@00001.w_0",
-    ] {
-        assert!(text.contains(words), "{text}");
-    }
-    let (code, entries, text) = run("ulimit -f 4;", "--ranks 2");
-    assert!((code, entries) == (Some(1), 1) && text.contains("w_0\": File too large"), "{text}");
-    assert!(run("", "--ranks 2").0 == Some(0) && files(&paths[1]) == made(0, [100, 100], 2));
 }
 
 #[test]
