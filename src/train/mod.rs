@@ -1,4 +1,4 @@
-//! What trainers need around the collectives. It uses only the crate's public API.
+//! What trainers need around the collectives. It communicates only through the public API.
 #![forbid(unsafe_code)]
 
 mod agreement;
