@@ -178,6 +178,8 @@ if __name__ == "__main__":
     import mock_gpu  # noqa: F401 - under its own name, so that it is installed only once
 
     del sys.argv[0]
+    # As `python PROGRAM.py` does, so that the program finds the modules beside it.
+    sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
     runpy.run_path(sys.argv[0], run_name="__main__")
 else:
     # The kernels stay replaced for as long as this lives.
