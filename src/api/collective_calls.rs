@@ -43,7 +43,8 @@ impl HeterParallelContext {
     }
 
     /// Replaces each of `tensors` with its mean over all ranks, in one bucket rather than one call
-    /// each. `f16` and `bf16` are widened to `f32` for the whole way, and rounded once.
+    /// each. `f16` and `bf16` travel as `f32`, which doubles their bytes, and are rounded back at
+    /// the end.
     pub fn average<T: Element>(&self, tensors: &mut [impl BufferMut<T>]) -> Result<()> {
         self.run(Kind::Average, Buffers::list(Typed::of(&mut &mut *tensors))).map(drop)
     }
