@@ -1,4 +1,4 @@
-//! Feeds any bytes to each decoder that reads a socket or a tensor's header. The targets in `fuzz/` call these too.
+//! Feeds any bytes to the decoders that `docs/failures.md` lists. The targets in `fuzz/` call these too.
 
 pub use crate::{
     checkpoint::tensor_header,

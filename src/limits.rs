@@ -48,6 +48,8 @@ pub(crate) fn file_size_limit() -> Option<u64> {
 /// Call this before a file grows: past the limit, the kernel would kill the process with `SIGXFSZ`.
 pub(crate) fn check_file_size(bytes: u64) -> io::Result<()> {
     let Some(limit) = file_size_limit().filter(|&limit| bytes > limit) else { return Ok(()) };
-    let problem = format!("it needs {bytes} bytes, and `ulimit -f` allows a file only {limit}");
+    let problem = format!(
+        "File too large: it takes {bytes} bytes, and the file size limit (`ulimit -f`) is {limit}"
+    );
     Err(io::Error::new(io::ErrorKind::FileTooLarge, problem))
 }

@@ -6,7 +6,6 @@ import sys
 import lightning
 import torch
 from common import BATCH_SIZE, STEPS, WORLD_SIZE, Network, Samples, check, make_optimizer
-from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -30,8 +29,6 @@ def main(folder: str) -> None:
     devices = int(os.environ["LOCAL_WORLD_SIZE"])
     trainer = lightning.Trainer(
         strategy=DDPStrategy(process_group_backend="tierce"),
-        # This takes the rank from RANK. The default needs a NODE_RANK, which `tierce run` lacks.
-        plugins=[TorchElasticEnvironment()],
         devices=devices,
         num_nodes=WORLD_SIZE // devices,
         max_epochs=STEPS,

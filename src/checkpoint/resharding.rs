@@ -10,10 +10,7 @@ use super::{
     stale::leave_out_lists,
     target::check_target,
 };
-use crate::{
-    Error, ErrorKind, Result,
-    files::{check_size_limit, replace_folder},
-};
+use crate::{Error, ErrorKind, Result, files::replace_folder, limits::check_file_size};
 use std::{
     cmp::Reverse,
     collections::BTreeSet,
@@ -148,7 +145,7 @@ impl Resharding {
     fn check_room(&self, folder: &Path) -> io::Result<()> {
         // Of several that are equally large, this gives the first.
         if let Some(largest) = self.outputs.iter().min_by_key(|output| Reverse(output.len())) {
-            check_size_limit(largest.len()).map_err(|cause| largest.blame(cause))?;
+            check_file_size(largest.len()).map_err(|cause| largest.blame(cause))?;
         }
         let needed = self.bytes();
         let disk = rustix::fs::statvfs(folder)?;

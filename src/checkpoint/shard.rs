@@ -8,7 +8,8 @@ use super::{
 use crate::{
     Element, Error, Result,
     element::{Bytes, DType},
-    files::{Dtype, Tensor, check_size_limit, replace},
+    files::{Dtype, Tensor, replace},
+    limits::check_file_size,
 };
 use std::{collections::BTreeMap, fmt, io::Write, ops::Range, os::unix::fs::FileExt, path::Path};
 
@@ -153,7 +154,7 @@ impl Shard {
         let path = folder.as_ref().join(file_name(self.contents.rank));
         let (header, tensors) = self.contents.encode();
         let mut all = [&header].into_iter().chain(tensors.iter().map(|t| &self.data[&t.name]));
-        check_size_limit(all.clone().map(|bytes| bytes.len() as u64).sum())
+        check_file_size(all.clone().map(|bytes| bytes.len() as u64).sum())
             .and_then(|()| {
                 replace(&path, |mut file| all.try_for_each(|bytes| file.write_all(bytes)))
             })

@@ -6,4 +6,4 @@ mod whole;
 
 pub(crate) use safetensors::Dtype;
 pub(crate) use tensors::{Format, MAX_HEADER, Tensor, TensorFile, header, plain_header};
-pub(crate) use whole::{check_size_limit, folder_of, partial_path, replace, replace_folder};
+pub(crate) use whole::{folder_of, partial_path, replace, replace_folder};

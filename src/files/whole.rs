@@ -1,6 +1,5 @@
 //! Writes a file or a folder so that, after any crash, its path holds the old one or the whole new one.
 
-use rustix::process::{Resource, getrlimit};
 use std::{
     ffi::OsString,
     fs::{self, File},
@@ -17,20 +16,6 @@ pub(crate) fn folder_of(path: &Path) -> &Path {
 pub(crate) fn partial_path(path: &Path) -> io::Result<PathBuf> {
     let name = path.file_name().ok_or_else(|| io::Error::other("the path ends in no name"))?;
     Ok(path.with_file_name(OsString::from_iter([".".as_ref(), name, ".partial".as_ref()])))
-}
-
-/// Refuses a file that is larger than the process may write. Writing it would raise `SIGXFSZ`, which
-/// ends the process before it can remove what it has written.
-pub(crate) fn check_size_limit(len: u64) -> io::Result<()> {
-    match getrlimit(Resource::Fsize).current {
-        Some(limit) if len > limit => Err(io::Error::new(
-            io::ErrorKind::FileTooLarge,
-            format!(
-                "File too large: it takes {len} bytes, and the file size limit (`ulimit -f`) is {limit}"
-            ),
-        )),
-        _ => Ok(()),
-    }
 }
 
 pub(crate) fn replace(path: &Path, write: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {

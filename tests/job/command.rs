@@ -54,9 +54,12 @@ fn run_starts_a_program_on_the_nodes_of_a_layout() {
 
 #[test]
 fn run_sets_the_variables_and_prefixes_whole_lines() {
-    let line = "printf $RANK/$WORLD_SIZE; sleep 0.1; printf ' %s' $LOCAL_RANK/$LOCAL_WORLD_SIZE";
+    let line = "printf $RANK/$WORLD_SIZE; sleep 0.1; printf ' %s' $GROUP_RANK:$LOCAL_RANK/$LOCAL_WORLD_SIZE";
     let text = all_succeed([run_shell("run --layout 2,1", line)]).concat();
-    assert_eq!(sorted_lines(&text), ["[rank 0] 0/3 0/2", "[rank 1] 1/3 1/2", "[rank 2] 2/3 0/1"]);
+    assert_eq!(
+        sorted_lines(&text),
+        ["[rank 0] 0/3 0:0/2", "[rank 1] 1/3 0:1/2", "[rank 2] 2/3 1:0/1"]
+    );
 }
 
 #[test]

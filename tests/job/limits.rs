@@ -82,7 +82,7 @@ fn a_timeline_that_outgrows_the_limit_does_not_kill_its_rank() {
     let job = Job::of(|ctx| (0..2000).try_for_each(|_| ctx.barrier()));
     let folder = tempfile::tempdir().unwrap();
     let job = job.with("TIERCE_TRACE", folder.path().display()).after_shell("ulimit -f 16");
-    assert!(job.succeeds().concat().contains("`ulimit -f` allows"));
+    assert!(job.succeeds().concat().contains("the file size limit (`ulimit -f`)"));
 }
 
 #[test]

@@ -9,6 +9,7 @@ use super::{
 use crate::{
     Result,
     files::{Dtype, Format, Tensor, TensorFile, header, replace},
+    limits::check_file_size,
     train::agreement::share,
 };
 use std::{
@@ -76,7 +77,10 @@ pub(super) fn save(
     metadata.insert("step".into(), step.to_string());
     let written = replace(path, |mut file| {
         let listed: Vec<_> = tensors.iter().map(|(tensor, ..)| tensor.clone()).collect();
-        file.write_all(&header(FORMAT, &metadata, &listed))?;
+        let header = header(FORMAT, &metadata, &listed);
+        let values = blocks.clone().map(|(number, _)| plan.blocks[number].elements.len());
+        check_file_size((header.len() + size_of::<f32>() * values.sum::<usize>()) as u64)?;
+        file.write_all(&header)?;
         let write = |block| fetch(block, &mut file).map_err(io::Error::other::<crate::Error>)?;
         blocks.by_ref().try_for_each(write)
     });

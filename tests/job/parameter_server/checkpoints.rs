@@ -113,7 +113,7 @@ fn a_save_that_fails_leaves_the_job_running() {
         })
     });
     let folder = tempfile::tempdir().unwrap();
-    let limited = job.dealt(&[0, 1, 2, 3]).after_shell("trap '' XFSZ; ulimit -f 64");
+    let limited = job.dealt(&[0, 1, 2, 3]).after_shell("ulimit -f 64");
     limited.with("SAVE", folder.path().join("saved").display()).succeeds();
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
 }

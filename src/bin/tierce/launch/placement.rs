@@ -37,6 +37,8 @@ pub(super) struct Slot {
     pub host: usize,
     /// Its loopback address, in a job that makes nodes of those.
     pub address: Option<IpAddr>,
+    /// Nodes are numbered in the order of their first ranks.
+    pub node: usize,
     pub local_rank: usize,
     pub local_world_size: usize,
 }
@@ -190,13 +192,15 @@ impl Placement {
             *sizes.entry(node(run)).or_default() += ranks(run);
         }
 
-        let mut placed = HashMap::<_, usize>::new();
+        let mut placed = HashMap::new();
         let mut slots = Vec::new();
         for run in &self.runs {
-            let next = placed.entry(node(run)).or_default();
+            let nodes = placed.len();
+            let (number, next) = placed.entry(node(run)).or_insert((nodes, 0));
             slots.extend((*next..*next + ranks(run)).map(|local_rank| Slot {
                 host: run.host,
                 address: address(run),
+                node: *number,
                 local_rank,
                 local_world_size: sizes[&node(run)],
             }));

@@ -160,6 +160,7 @@ impl Launch {
         for (rank, slot) in slots.iter().enumerate() {
             let mut own = vec![
                 ("RANK", rank.to_string()),
+                ("GROUP_RANK", slot.node.to_string()),
                 ("LOCAL_RANK", slot.local_rank.to_string()),
                 ("LOCAL_WORLD_SIZE", slot.local_world_size.to_string()),
             ];
