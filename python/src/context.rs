@@ -24,10 +24,10 @@ use tierce::{
 const SEND_GRACE: Duration = Duration::from_secs(10);
 
 #[pyclass(frozen, module = "tierce._native")]
-pub struct Context(Arc<Group>);
+pub struct Context(pub Arc<Group>);
 
 impl Context {
-    fn around(
+    pub fn around(
         context: HeterParallelContext,
         queue: Arc<CompletionQueue>,
         postscript: String,

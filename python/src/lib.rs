@@ -2,6 +2,7 @@
 
 mod call;
 mod context;
+mod elastic;
 mod group;
 mod interrupt;
 mod join;
@@ -17,6 +18,14 @@ pyo3::import_exception!(torch.distributed, DistBackendError);
 mod _native {
     #[pymodule_export]
     use super::{
-        call::Call, context::Context, memory::PrivateStream, queue::Queue, request::Request,
+        call::Call,
+        context::Context,
+        elastic::{
+            applies_step, count_newcomers, describe_members, group_of_all, grow, has_failed, has_lost_member,
+            join_elastic, shrink, watch_members,
+        },
+        memory::PrivateStream,
+        queue::Queue,
+        request::Request,
     };
 }

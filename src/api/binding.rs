@@ -6,6 +6,7 @@
 
 pub use super::store::from_store_at;
 pub use crate::{
+    control::applies_step,
     element::DType,
     engine::{CompletionQueue, Request},
     op::{Class, Collective, Kind},
@@ -118,6 +119,18 @@ pub fn group(
     timeout: Option<Duration>,
 ) -> Result<HeterParallelContext> {
     parent.group_with(ranks, Environment::of_process().call_timeout(timeout)?)
+}
+
+/// How many newcomers are waiting at this process, for a caller that sums that in a collective of its own
+/// before it calls [`grow`](HeterParallelContext::grow).
+pub fn count_newcomers(context: &HeterParallelContext) -> Result<usize> {
+    context.count_newcomers()
+}
+
+/// Whether any member has left the job, or has been given up.
+pub fn has_lost_member(context: &HeterParallelContext) -> bool {
+    let membership = context.inner.membership();
+    membership.members().iter().any(|&process| membership.job.is_gone(process))
 }
 
 /// Whether a started call of one of these classes has yet to end.

@@ -63,6 +63,7 @@ impl HeterParallelContext {
         self.inner.membership().job.check_origin()?;
         // The program knows of the failure, so no stream needs to stay behind it.
         let _ = self.check("shrink");
+        self.check_not_outgrown("shrink")?;
         let mut shrink = Shrink::default();
         let mut failure: Option<(Error, Instant)> = None;
         loop {
@@ -106,27 +107,37 @@ impl HeterParallelContext {
         }
     }
 
-    /// For each rank, its number in the context of which this is a group or the survivors.
+    /// For each rank, its number in the context of which this is a group or the survivors. In any other
+    /// context, each rank has its own number.
     pub fn parent_ranks(&self) -> &[usize] {
         &self.parent_ranks
     }
 
-    fn processes(&self, ranks: &[usize]) -> Vec<ProcessId> {
+    pub(super) fn processes(&self, ranks: &[usize]) -> Vec<ProcessId> {
         ranks.iter().map(|&rank| self.inner.membership().members()[rank]).collect()
     }
 
-    fn fates(&self) -> Vec<Fate> {
+    pub(super) fn fates(&self) -> Vec<Fate> {
         let membership = self.inner.membership();
         membership.members().iter().map(|&process| membership.job.fate(process)).collect()
     }
 
     fn derive(&self, ranks: Vec<usize>, lineage: Lineage, timeout: Duration) -> Result<Self> {
+        let inner = self.open(&ranks, &lineage, timeout)?.meet()?;
+        Ok(Self::around(inner, ranks, lineage))
+    }
+
+    pub(super) fn open(
+        &self,
+        ranks: &[usize],
+        lineage: &Lineage,
+        timeout: Duration,
+    ) -> Result<Context> {
         let parent = &self.inner;
         let engine = parent.engine().clone();
-        let members = self.processes(&ranks).into();
+        let members = self.processes(ranks).into();
         let binding = parent.binding().derive();
-        let inner = Context::join(engine, lineage.id, members, timeout, binding, parent.wires())?;
-        Ok(Self::around(inner, ranks, lineage))
+        Context::new(engine, lineage.id, members, timeout, binding, parent.wires())
     }
 }
 

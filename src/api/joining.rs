@@ -2,14 +2,14 @@
 
 use super::{context::HeterParallelContext, lineage::Lineage};
 use crate::{
-    bootstrap::{Agent, Environment, Invitation, Options, Place, Progress},
+    bootstrap::{DEFAULT_PORT, Environment, Invitation, Options, Place, Progress, RootAddress},
     control::Job,
+    element::Wires,
     engine::{Context, DeviceBinding, Engine},
-    error::Result,
-    net::Token,
+    error::{Error, Result},
     topology::{ContextId, Layout, ParallelStrategy, ProcessId},
 };
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 impl HeterParallelContext {
     /// Joins the job that `strategy` lists, and waits for its other ranks.
@@ -30,6 +30,8 @@ impl HeterParallelContext {
     /// `tierce run`, `torchrun`, `mpirun`, `srun`, Paddle's, or any that sets `RANK`, `WORLD_SIZE`
     /// and `MASTER_ADDR`. Without a launcher, it is a world of one.
     ///
+    /// With `TIERCE_JOIN`, it joins a running job instead, and waits until that calls [`grow`](Self::grow).
+    ///
     /// # Errors
     /// If a variable is bad, rank 0's port is busy, or some rank has not come within the timeout.
     pub fn from_env() -> Result<Self> {
@@ -39,6 +41,9 @@ impl HeterParallelContext {
     /// As [`from_env`](Self::from_env), with options that override the variables.
     pub fn from_env_with(options: Options) -> Result<Self> {
         let environment = Environment::of_process();
+        if let Some(nodes) = environment.nodes_to_join(&options)? {
+            return Self::join_running_job(nodes, options);
+        }
         let place = environment.place(&options)?;
         let mut context = Self::join(place, options, |_, _| Ok(()))?;
         context.server_count = environment.server_count();
@@ -47,49 +52,51 @@ impl HeterParallelContext {
 
     /// `watch` is that of [`Job::join`], and also hears this rank's address if one was chosen.
     pub(super) fn join(
-        Place { rank, world_size, root_address, identity }: Place,
+        place: Place,
         options: Options,
         mut watch: impl FnMut(Progress, Option<IpAddr>) -> Result<()>,
     ) -> Result<Self> {
-        Job::make_room(rank, world_size)?;
+        Job::make_room(place.rank, place.world_size)?;
         let environment = Environment::of_process();
+        if environment.nodes_to_join(&options)?.is_some() {
+            return Err(Error::invalid(
+                "TIERCE_JOIN is set, but this process is forming a job of its own: only `from_env` and \
+                 `tierce.Elastic` can join a running one",
+            ));
+        }
+        let job_port = match &place.root_address {
+            RootAddress::Master { ports, .. } => ports[0],
+            _ => options.port.or(environment.port("TIERCE_PORT")?).unwrap_or(DEFAULT_PORT),
+        };
         let device = options.device;
         let settings = environment.settings(options)?;
-        let interface = settings.cards.first().copied();
-        let invitation = Invitation {
-            identity,
-            token: Token::new(&settings.token, settings.encrypts),
-            rank,
-            world_size,
-            root_address,
-            interface,
-            public_address: settings.address,
-            ports: settings.ports,
-            more_cards: settings.cards.iter().skip(1).copied().collect(),
-            site: settings.site,
-            timeout: settings.timeout,
-            peer_timeout: settings.peer_timeout,
-            agent: Agent::find(&environment, rank, world_size),
-        };
-        let chosen = settings.address.or(interface);
+        let invitation = Invitation::new(place, &settings, &environment, job_port);
+        let chosen = settings.address.or(invitation.interface);
         let job = Job::join(invitation, settings.log, |progress| watch(progress, chosen))?;
-        if let Some(folder) = &settings.trace {
-            job.start_trace(folder)?;
+        settings.trace.iter().try_for_each(|folder| job.start_trace(folder))?;
+        let binding = |local_rank| DeviceBinding::new(device, local_rank);
+        let context = Self::of_job(job.clone(), settings.timeout, binding, settings.wires)?;
+        if settings.is_elastic {
+            job.welcome_newcomers()?;
         }
+        Ok(context)
+    }
 
+    /// The context of all of a new job's processes. `binding` is given this one's place on its node.
+    pub(super) fn of_job(
+        job: Arc<Job>,
+        timeout: Duration,
+        binding: impl FnOnce(usize) -> DeviceBinding,
+        wires: Wires,
+    ) -> Result<Self> {
+        let rank = job.invitation.rank;
+        let world_size = job.invitation.world_size;
         let members = (0..world_size).map(ProcessId);
         let nodes = Layout::by_key(members.clone().map(|process| job.peer(process).address.ip()));
-        let binding = DeviceBinding::new(device, nodes.local_rank(rank).0);
+        let binding = binding(nodes.local_rank(rank).0);
         let engine = Engine::new(job.clone())?;
         let id = ContextId::WORLD;
-        let inner = Context::join(
-            engine,
-            id,
-            members.collect(),
-            settings.timeout,
-            binding,
-            settings.wires,
-        )?;
+        let inner = Context::new(engine, id, members.collect(), timeout, binding, wires)?.meet()?;
         if rank.0 == 0 && inner.memory_domains() > nodes.node_count() {
             job.log(|| {
                 tracing::warn!(
@@ -98,11 +105,7 @@ impl HeterParallelContext {
             });
         }
         let has_sites = (0..world_size).any(|process| job.peer(ProcessId(process)).site > 0);
-        if rank.0 == 0
-            && !has_sites
-            && nodes.node_count() > 1
-            && settings.wires.between != settings.wires.inside
-        {
+        if rank.0 == 0 && !has_sites && nodes.node_count() > 1 && wires.between != wires.inside {
             job.log(|| {
                 tracing::warn!("TIERCE_SITE_WIRE has no effect, since the job has one site: name them with TIERCE_SITE");
             });

@@ -6,7 +6,7 @@ use crate::{
 };
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::AtomicBool},
 };
 
 /// A name comes from the parent, the list, and how often that list has been used.
@@ -32,12 +32,25 @@ pub(super) struct Lineage {
     /// Shared by a context and all that it shrinks to. After a second loss, a rank that is still in
     /// its first shrink therefore meets those that have begun another.
     survivors: Arc<Namer>,
+    ballots: Namer,
+    /// Set once the members have grown, or may have. Those who shrank this context instead would be a
+    /// second job.
+    pub is_outgrown: AtomicBool,
 }
 
 impl Lineage {
     pub fn new(id: ContextId) -> Self {
-        let survivors = Arc::new(Namer::new(id.derive([usize::MAX])));
-        Self { id, groups: Namer::new(id), survivors }
+        Self::with_survivors(id, Arc::new(Namer::new(id.derive([usize::MAX]))))
+    }
+
+    fn with_survivors(id: ContextId, survivors: Arc<Namer>) -> Self {
+        let ballots = Namer::new(id.derive([usize::MAX - 1]));
+        Self { id, groups: Namer::new(id), survivors, ballots, is_outgrown: AtomicBool::new(false) }
+    }
+
+    /// For the next try at growing.
+    pub fn ballot(&self) -> Self {
+        Self::new(self.ballots.next(&[]))
     }
 
     pub fn group(&self, members: &[ProcessId]) -> Self {
@@ -45,7 +58,6 @@ impl Lineage {
     }
 
     pub fn survivors(&self, members: &[ProcessId]) -> Self {
-        let id = self.survivors.next(members);
-        Self { id, groups: Namer::new(id), survivors: self.survivors.clone() }
+        Self::with_survivors(self.survivors.next(members), self.survivors.clone())
     }
 }

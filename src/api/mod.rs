@@ -8,9 +8,11 @@ mod derived;
 #[doc(hidden)]
 pub mod diagnosis;
 mod faults;
+mod growth;
 mod joining;
 mod lineage;
 mod message_calls;
+mod newcomer;
 mod on_stream;
 mod owned;
 mod pending;

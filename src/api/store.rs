@@ -131,8 +131,10 @@ impl<S: Store> Meeting<'_, S> {
         let mut patience = self.timeout;
         loop {
             let mut newer = None;
+            let mut last_look = Instant::now();
             let joined = self.join(&notice, patience, |progress, _| {
-                if progress == Progress::Searching {
+                if progress == Progress::Searching && last_look.elapsed() > 2 * LOOK {
+                    last_look = Instant::now();
                     let value = self.store.get(KEY, LOOK).unwrap_or_default();
                     newer = Notice::parse(&value).filter(|found| *found != notice);
                 }

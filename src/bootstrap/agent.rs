@@ -2,7 +2,7 @@
 
 use super::{
     Environment,
-    accusation::{AGENT_VARIABLE, Accusation, Address, Charge, MAX_ACCUSED},
+    notes::{AGENT_VARIABLE, Accusation, Address, Charge, Datagram, MAX_ACCUSED, Note},
 };
 use crate::topology::Rank;
 use std::{
@@ -17,22 +17,35 @@ use std::{
 pub(crate) struct Agent(Address);
 
 impl Agent {
-    /// Returns `None` unless an agent has started this process with this very place.
-    pub fn find(environment: &Environment, rank: Rank, world_size: usize) -> Option<Self> {
-        let address: Address = serde_json::from_str(&environment.text(AGENT_VARIABLE)?).ok()?;
-        (address.rank == rank.0 && address.world_size == world_size).then_some(Self(address))
+    /// Returns `None` unless an agent has started this process.
+    pub fn find(environment: &Environment) -> Option<Self> {
+        serde_json::from_str(&environment.text(AGENT_VARIABLE)?).ok().map(Self)
     }
 
-    /// It never waits. If the accusation is lost, the launcher judges by exit codes alone.
-    pub fn accuse(&self, charge: Charge, accused: impl IntoIterator<Item = usize>) {
+    /// Whether the launcher has given this process this very place.
+    pub fn has_given(&self, rank: Rank, world_size: usize) -> bool {
+        self.0.rank == rank.0 && self.0.world_size == world_size
+    }
+
+    pub fn accuse(
+        &self,
+        charge: Charge,
+        job: Option<u64>,
+        accused: impl IntoIterator<Item = usize>,
+    ) {
         let accused = accused.into_iter().take(MAX_ACCUSED).collect();
-        let _ = self.send(&Accusation { secret: self.0.secret, by: self.0.rank, charge, accused });
+        self.tell(Note::Accusation(Accusation { charge, job, accused }));
     }
 
-    fn send(&self, accusation: &Accusation) -> io::Result<usize> {
+    /// It never waits. If a note is lost, the launcher goes by what else it knows.
+    pub fn tell(&self, note: Note) {
+        let _ = self.send(&Datagram { secret: self.0.secret, from: self.0.rank, note });
+    }
+
+    fn send(&self, datagram: &Datagram) -> io::Result<usize> {
         let socket = UnixDatagram::unbound()?;
         socket.set_nonblocking(true)?;
         let agent = SocketAddr::from_abstract_name(&self.0.socket)?;
-        socket.send_to_addr(&serde_json::to_vec(accusation)?, &agent)
+        socket.send_to_addr(&serde_json::to_vec(datagram)?, &agent)
     }
 }

@@ -139,7 +139,7 @@ impl<'a> Candidates<'a> {
 }
 
 /// A resolver can take many seconds, which the control thread must not wait for.
-async fn look_up(host: &Host) -> io::Result<Vec<SocketAddr>> {
+pub(super) async fn look_up(host: &Host) -> io::Result<Vec<SocketAddr>> {
     if host.is_address() {
         return host.addresses();
     }
@@ -147,7 +147,7 @@ async fn look_up(host: &Host) -> io::Result<Vec<SocketAddr>> {
     spawn_blocking(move || host.addresses()).await?
 }
 
-fn with_port(mut address: SocketAddr, port: u16) -> SocketAddr {
+pub(super) fn with_port(mut address: SocketAddr, port: u16) -> SocketAddr {
     address.set_port(port);
     address
 }

@@ -4,12 +4,14 @@ use super::{Options, interface, log};
 use crate::{
     element::{Wire, Wires},
     error::{Error, Result},
+    topology::Host,
 };
 use std::{ffi::OsString, net::IpAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
 
-const DEFAULT_PORT: u16 = 29500;
+pub(crate) const DEFAULT_PORT: u16 = 29500;
 /// How many ports rank 0 may try where its launcher holds `MASTER_PORT`.
 const SPARE_PORTS: u16 = 4;
+const MAX_NODES_TO_JOIN: usize = 256;
 const MAX_SITE_BYTES: usize = 255;
 /// Longer timeouts, infinity included, are cut to this, which no clock overflows on.
 pub(crate) const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
@@ -25,6 +27,7 @@ pub(crate) struct Settings {
     pub peer_timeout: Duration,
     pub token: String,
     pub encrypts: bool,
+    pub is_elastic: bool,
     pub wires: Wires,
     pub trace: Option<PathBuf>,
     pub log: tracing::Dispatch,
@@ -76,7 +79,7 @@ impl Environment {
         self.text(name).map(parse).transpose()
     }
 
-    fn port(&self, name: &str) -> Result<Option<u16>> {
+    pub fn port(&self, name: &str) -> Result<Option<u16>> {
         self.parsed(name, "a port from 1 to 65535", |text| {
             text.parse().ok().filter(|&port| port != 0)
         })
@@ -150,17 +153,40 @@ impl Environment {
         }
     }
 
-    /// The user's token, and whether to encrypt.
-    pub fn secrecy(&self, options: &Options) -> Result<(String, bool)> {
+    fn switch(&self, name: &str, option: Option<bool>) -> Result<bool> {
         let parse = |text: &str| match &*text.to_ascii_lowercase() {
             "1" | "true" | "yes" | "on" => Some(true),
             "0" | "false" | "no" | "off" => Some(false),
             _ => None,
         };
-        let encrypts = match options.encrypt {
-            None => self.parsed("TIERCE_ENCRYPT", "1 or 0", parse)?.unwrap_or(false),
-            Some(encrypts) => encrypts,
+        option.map_or_else(|| Ok(self.parsed(name, "1 or 0", parse)?.unwrap_or(false)), Ok)
+    }
+
+    /// The nodes through which this process is to join a running job, if it is.
+    pub fn nodes_to_join(&self, options: &Options) -> Result<Option<Vec<(Host, u16)>>> {
+        let list = options.join.clone().or_else(|| self.text("TIERCE_JOIN"));
+        let Some(list) = list.filter(|list| !list.trim().is_empty()) else { return Ok(None) };
+        let default_port = self.root_ports(options, false)?[0];
+        let entries = list.split(',').map(str::trim).filter(|entry| !entry.is_empty());
+        let node = |entry| {
+            Host::parse_with_port(entry).map(|(host, port)| (host, port.unwrap_or(default_port)))
         };
+        let nodes = entries.map(node).collect::<Option<Vec<_>>>();
+        let expected = format!(
+            "1 to {MAX_NODES_TO_JOIN} nodes with commas between, each as host or host:port"
+        );
+        let nodes = nodes.filter(|nodes| (1..=MAX_NODES_TO_JOIN).contains(&nodes.len()));
+        nodes.map(Some).ok_or_else(|| bad("TIERCE_JOIN", &list, &expected))
+    }
+
+    /// Whether `tierce run` has started this process in place of one that was lost.
+    pub fn is_restart(&self) -> bool {
+        self.text("TIERCE_RESTART_COUNT").is_some_and(|count| count != "0")
+    }
+
+    /// The user's token, and whether to encrypt.
+    pub fn secrecy(&self, options: &Options) -> Result<(String, bool)> {
+        let encrypts = self.switch("TIERCE_ENCRYPT", options.encrypt)?;
         let token = options.token.clone().or_else(|| self.text("TIERCE_TOKEN")).unwrap_or_default();
         if encrypts && token.is_empty() {
             return Err(Error::invalid(
@@ -189,6 +215,7 @@ impl Environment {
             peer_timeout: self.timeout("TIERCE_PEER_TIMEOUT", options.peer_timeout, 30)?,
             token,
             encrypts,
+            is_elastic: self.switch("TIERCE_ELASTIC", options.elastic)?,
             wires: Wires { inside: wire, between: site_wire },
             trace: options.trace.or_else(|| self.text("TIERCE_TRACE").map(PathBuf::from)),
             log: log::dispatch(filter.as_deref())
@@ -214,8 +241,10 @@ impl Environment {
 
     /// Those of these variables that are set, as text for an identity.
     pub fn identity(&self, names: &[&str]) -> String {
-        // Only `tierce run` gives all nodes the same count. Each of torchrun's agents keeps its own.
-        let names = names.iter().chain(&["TIERCE_RESTART_COUNT"]);
+        // Only `tierce run` gives all nodes the same count, and only where it restarts all ranks at once.
+        // Each of torchrun's agents keeps its own.
+        let is_shared = !self.switch("TIERCE_ELASTIC", None).unwrap_or(false);
+        let names = names.iter().chain(is_shared.then_some(&"TIERCE_RESTART_COUNT"));
         let known = names.filter_map(|name| Some(format!("{name}={}", self.text(name)?)));
         known.collect::<Vec<_>>().join(" ")
     }
@@ -247,6 +276,7 @@ mod tests {
             pairs.find(|pair| pair.0 == name).map(|pair| pair.1.into())
         };
         let environment = Environment(Box::new(lookup), None);
+        environment.nodes_to_join(&Options::default())?;
         Ok((environment.place(&Options::default())?, environment.settings(Options::default())?))
     }
 
@@ -283,6 +313,9 @@ mod tests {
             ("TIERCE_PORTS=0-3", "TIERCE_PORTS is \"0-3\""),
             ("TIERCE_ENCRYPT=maybe", "TIERCE_ENCRYPT is \"maybe\": expected 1 or 0"),
             ("TIERCE_ENCRYPT=True,TIERCE_TOKEN= ", "TIERCE_ENCRYPT needs a token"),
+            ("TIERCE_ELASTIC=very", "TIERCE_ELASTIC is \"very\": expected 1 or 0"),
+            ("TIERCE_JOIN=a:0", "TIERCE_JOIN is \"a:0\": expected 1 to 256 nodes"),
+            ("TIERCE_JOIN=a b", "TIERCE_JOIN is \"a b\""),
             ("TIERCE_LOG=loud", "TIERCE_LOG is \"loud\": expected"),
         ] {
             let message = read(variables).err().unwrap().to_string();

@@ -1,12 +1,13 @@
 //! What a rank knows before it joins.
 
-use super::Agent;
+use super::{Agent, Environment, Offer, Settings, WaitList};
 use crate::{
     net::Token,
     topology::{Endpoint, Host, Rank},
 };
-use std::{net::IpAddr, ops::RangeInclusive, time::Duration};
+use std::{net::IpAddr, ops::RangeInclusive, sync::Arc, time::Duration};
 
+#[derive(Clone)]
 pub(crate) struct Invitation {
     pub identity: String,
     pub token: Token,
@@ -25,6 +26,56 @@ pub(crate) struct Invitation {
     pub timeout: Duration,
     pub peer_timeout: Duration,
     pub agent: Option<Agent>,
+    /// Whether the members of a running job are forming this one.
+    pub is_growth: bool,
+    /// It is shared with the jobs that this one grows into.
+    pub wait_list: Arc<WaitList>,
+}
+
+impl Invitation {
+    /// `job_port` is where the job's nodes will answer newcomers, if it is elastic.
+    pub fn new(
+        place: Place,
+        settings: &Settings,
+        environment: &Environment,
+        job_port: u16,
+    ) -> Self {
+        let Place { rank, world_size, root_address, identity } = place;
+        Self {
+            identity,
+            token: Token::new(&settings.token, settings.encrypts),
+            rank,
+            world_size,
+            root_address,
+            interface: settings.cards.first().copied(),
+            public_address: settings.address,
+            ports: settings.ports.clone(),
+            more_cards: settings.cards.iter().skip(1).copied().collect(),
+            site: settings.site.clone(),
+            timeout: settings.timeout,
+            peer_timeout: settings.peer_timeout,
+            agent: Agent::find(environment),
+            is_growth: false,
+            wait_list: WaitList::new(job_port),
+        }
+    }
+
+    /// For the place that `offer` gives, with this process's own settings.
+    pub fn accepting(&self, offer: &Offer) -> Self {
+        Self {
+            identity: offer.identity.clone(),
+            rank: offer.rank,
+            world_size: offer.world_size,
+            root_address: RootAddress::Published {
+                addresses: offer.addresses.clone(),
+                port: offer.port,
+                named: vec![offer.network.into()],
+            },
+            timeout: offer.patience,
+            is_growth: true,
+            ..self.clone()
+        }
+    }
 }
 
 /// A process's place in the job that it is about to join.
@@ -36,6 +87,7 @@ pub(crate) struct Place {
     pub identity: String,
 }
 
+#[derive(Clone)]
 pub(crate) enum RootAddress {
     /// Every rank's endpoint is known.
     Listed(Vec<Endpoint>),
@@ -57,6 +109,6 @@ pub(crate) enum Progress {
     Listening(u16),
     /// It has no connection to rank 0.
     Searching,
-    /// It has one, and waits for the other ranks.
+    /// It has one, or is rank 0, and waits for the other ranks.
     Connected,
 }

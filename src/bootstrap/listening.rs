@@ -103,6 +103,8 @@ impl Invitation {
         // Ranks that start together would otherwise all try the same ports.
         let start = random() as usize % ports.len();
         ports.rotate_left(start);
+        // Another of the node's ranks may be about to answer newcomers there.
+        ports.sort_by_key(|&port| port == self.wait_list.port);
         // Rank 0 may be about to listen on this node.
         if let RootAddress::Master { ports: of_root, .. } = &self.root_address {
             ports.sort_by_key(|port| of_root.iter().rev().position(|other| other == port));

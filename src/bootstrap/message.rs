@@ -17,7 +17,13 @@ use std::{
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Hello {
     Join(Box<Applicant>),
-    Member { job: u64, process: ProcessId, purpose: Purpose },
+    Member {
+        job: u64,
+        process: ProcessId,
+        purpose: Purpose,
+    },
+    /// A newcomer asks for a place in the running job.
+    Wait,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -80,6 +86,32 @@ pub(crate) enum Reply {
     /// The job that holds this port is ending, or the called process is not its rank 0.
     Later,
     Refused(Refusal),
+    /// To a newcomer, as often as it answers with `()`. It could also ask at these nodes.
+    KeepWaiting(Vec<SocketAddr>),
+    /// To a newcomer. The connection then stays open until the members have grown, or have given that up.
+    Offer(Box<Offer>),
+    /// To a newcomer, from a job that has not said that it takes any.
+    NotElastic,
+}
+
+/// A place in the larger job that a running job's members are about to form.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Offer {
+    pub rank: Rank,
+    pub world_size: usize,
+    /// Tells this try at growing from any other.
+    pub identity: String,
+    /// Where its rank 0 listens: the addresses, best first, and the port.
+    pub addresses: Vec<IpAddr>,
+    pub port: u16,
+    /// Rank 0's address in the running job, which shows the network to take.
+    pub network: IpAddr,
+    /// How long the members will wait.
+    pub patience: Duration,
+    /// The running job's settings, so that a newcomer needs only the token. The wire formats are places in
+    /// `Wire::ALL`.
+    pub wires: [usize; 2],
+    pub job_port: u16,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -30,6 +30,12 @@ pub struct Options {
     pub port: Option<u16>,
     /// `TIERCE_PORTS`: where else ranks may listen, such as `40000-40099`. By default, on any free port.
     pub ports: Option<RangeInclusive<u16>>,
+    /// `TIERCE_JOIN`: nodes of a running job, as `host[:port],…`. `from_env` then joins that job through any
+    /// of them, and needs no rank. See [`grow`](crate::HeterParallelContext::grow).
+    pub join: Option<String>,
+    /// `TIERCE_ELASTIC`: whether newcomers may wait for a place from the start. Otherwise they may from the
+    /// first [`grow`](crate::HeterParallelContext::grow) on.
+    pub elastic: Option<bool>,
     /// `TIERCE_TIMEOUT`: how long to wait for live ranks to join, or to enter a call. 600 seconds
     /// by default.
     pub timeout: Option<Duration>,
@@ -62,6 +68,8 @@ impl fmt::Debug for Options {
             .field("site", &self.site)
             .field("port", &self.port)
             .field("ports", &self.ports)
+            .field("join", &self.join)
+            .field("elastic", &self.elastic)
             .field("address", &self.address)
             .field("encrypt", &self.encrypt)
             .field("timeout", &self.timeout)

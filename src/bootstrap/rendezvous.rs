@@ -1,13 +1,12 @@
 //! Forms a job: every rank listens, then applies to rank 0, which answers all with the address table.
 
 use super::{
-    Agent,
-    accusation::Charge,
     application::GRACE,
     invitation::{Invitation, Progress, RootAddress},
     listening::Listener,
     machine::Machine,
     message::{AddressTable, Applicant, Hello, Refusal, Reply},
+    notes::Charge,
     probing::{measure_sites, patience_for},
     reach::check_reach,
     root::Root,
@@ -46,7 +45,6 @@ pub(crate) struct Formed {
     pub table: AddressTable,
     /// Known to rank 0 alone.
     pub processes: HashMap<Rank, u64>,
-    pub agent: Option<Agent>,
     pub arrivals: Arrivals,
     /// Calls from ranks that had the address table first.
     pub early: Vec<(Socket, Hello)>,
@@ -63,10 +61,13 @@ struct Client {
 impl Invitation {
     pub(crate) async fn join(&self, tell: impl Fn(Progress)) -> Result<Formed> {
         let formed = self.form(tell).await;
-        if let (Err(error), Some(agent)) = (&formed, &self.agent) {
+        if let (Err(error), Some(agent)) = (&formed, &self.agent)
+            && agent.has_given(self.rank, self.world_size)
+            && !self.is_growth
+        {
             let is_late = error.kind() == ErrorKind::Timeout;
             let charge = if is_late { Charge::Absent } else { Charge::Failed };
-            agent.accuse(charge, error.ranks().iter().copied());
+            agent.accuse(charge, None, error.ranks().iter().copied());
         }
         formed
     }
@@ -89,7 +90,7 @@ impl Invitation {
                 conflict = hold_calls(&me, &mut arrivals, &mut early) => return Err(conflict.into()),
             }
         };
-        Ok(Formed { me, table, processes, agent: self.agent.clone(), arrivals, early })
+        Ok(Formed { me, table, processes, arrivals, early })
     }
 
     /// Starts this rank's listeners, and describes it. One that is short of descriptors opens only what

@@ -12,6 +12,15 @@ use std::{
 };
 
 impl Applicant {
+    /// What this rank is told by an elastic job that holds its port.
+    pub fn refusal_of_started_job(&self, port: u16) -> Refusal {
+        Refusal::Stranger(format!(
+            "port {port} is busy with an elastic job that has already started: to join it, start {} with \
+             TIERCE_JOIN, or with `tierce run --join`",
+            self.rank
+        ))
+    }
+
     pub fn out_of_files(&self) -> Refusal {
         // It may have no port, and may not know its address yet.
         let text = match self.address.ip() {

@@ -22,11 +22,11 @@ use tokio::{
 
 /// For this long in each round, an address is called only once the better ones have failed. That
 /// spares rank 0 a call on each of its addresses from every rank.
-const HEAD_START: Duration = Duration::from_millis(30);
+pub(super) const HEAD_START: Duration = Duration::from_millis(30);
 /// The pause between rounds grows to this.
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// TCP would wait ever longer between its own tries, so a call is made anew after this long.
-const CONNECT_PATIENCE: Duration = Duration::from_secs(4);
+pub(super) const CONNECT_PATIENCE: Duration = Duration::from_secs(4);
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(20);
 /// Once rank 0 has answered, a better address still gets this long if it is on the wanted network or
 /// has connected. That outlasts one lost packet.
@@ -170,7 +170,11 @@ impl<'a> Search<'a> {
 }
 
 /// `patience` is for each connection.
-async fn call(token: Token, address: SocketAddr, patience: Duration) -> Result<Socket, Failure> {
+pub(super) async fn call(
+    token: Token,
+    address: SocketAddr,
+    patience: Duration,
+) -> Result<Socket, Failure> {
     let mut tries = 1;
     loop {
         let connected = timeout(patience, Socket::connect(&address.into())).await;

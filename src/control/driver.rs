@@ -13,7 +13,7 @@ use super::{
     watch::{Departure, Watch},
 };
 use crate::{
-    bootstrap::{Agent, Applicant, Formed, Hello, Purpose, Refusal, Reply},
+    bootstrap::{Applicant, Formed, Hello, Invitation, Purpose, Refusal, Reply},
     error::Error,
     limits::OUT_OF_FILES,
     net::{Hangups, Socket},
@@ -72,7 +72,7 @@ struct Driver {
     application: Applicant,
     /// Tells the processes that joined from later ones with their ranks. Only rank 0 knows them.
     processes: HashMap<Rank, u64>,
-    agent: Option<Agent>,
+    invitation: Invitation,
     protocol: Protocol,
     connections: Connections,
     linker: Linker,
@@ -86,13 +86,14 @@ struct Driver {
 
 /// Serves the job until this process has left it, or `commands` closes.
 pub(super) async fn drive(
-    Formed { me: application, processes, agent, mut arrivals, early, .. }: Formed,
-    dialler: Dialler,
+    Formed { me: application, processes, mut arrivals, early, .. }: Formed,
+    invitation: Invitation,
+    shared: Arc<Shared>,
     hangups: Hangups,
     mut commands: mpsc::UnboundedReceiver<Command>,
 ) {
     let (sender, mut heard) = mpsc::channel(64);
-    let shared = dialler.shared.clone();
+    let dialler = Dialler { shared: shared.clone(), token: invitation.token.clone() };
     let me = shared.links.me;
     let watches = HashMap::new();
     let mut driver = Driver {
@@ -104,7 +105,7 @@ pub(super) async fn drive(
         me,
         application,
         processes,
-        agent,
+        invitation,
         watches,
         memory: None,
         has_failed: false,
@@ -198,7 +199,7 @@ impl Driver {
                     self.tell_context(record.context, |watch| watch.fail(&record));
                 }
                 Output::Departed { context, process, from_call, loss, frames } => {
-                    let departure = Departure { loss, frames };
+                    let departure = Departure { loss, entered: from_call, frames };
                     self.tell_context(context, |watch| watch.depart(process, from_call, departure));
                 }
                 Output::Gone(process, fate) => {
@@ -213,11 +214,14 @@ impl Driver {
 
     /// Tells `tierce run` who is at fault, if it has started this job.
     fn testify(&self, record: &AbortRecord) {
-        if let Some(agent) = &self.agent
+        let Invitation { agent, rank, world_size, is_growth, wait_list, .. } = &self.invitation;
+        let job = wait_list.is_open().then_some(self.shared.table.job);
+        if let Some(agent) = agent
+            && (job.is_some() || !is_growth && agent.has_given(*rank, *world_size))
             && let Some(watch) = self.watches.get(&record.context)
             && let Some((charge, accused)) = charge(&record.cause, &watch.members)
         {
-            agent.accuse(charge, accused.into_iter().map(|process| process.0));
+            agent.accuse(charge, job, accused.into_iter().map(|process| process.0));
         }
     }
 
@@ -314,6 +318,7 @@ impl Driver {
                 (process, purpose)
             }
             Hello::Member { .. } => return socket.send_now(&Reply::Later),
+            Hello::Wait => return self.invitation.wait_list.attend(socket),
             Hello::Join(applicant) => return self.answer_applicant(socket, &applicant),
         };
         match purpose {
@@ -364,6 +369,11 @@ impl Driver {
     fn turn_away(&self, applicant: &Applicant) -> Reply {
         let Applicant { rank, machine, .. } = applicant;
         let same_process = self.processes.get(rank) == Some(&machine.process);
+        if self.invitation.wait_list.is_open() && !same_process {
+            return Reply::Refused(
+                applicant.refusal_of_started_job(self.application.address.port()),
+            );
+        }
         if same_process || self.shared.is_gone(ProcessId(rank.0)) || self.shared.is_gone(self.me) {
             return Reply::Later;
         }

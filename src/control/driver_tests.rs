@@ -2,7 +2,7 @@
 
 use super::Job;
 use crate::{
-    bootstrap::{AddressTable, Hello, Invitation, Purpose, Reply, RootAddress},
+    bootstrap::{AddressTable, Hello, Invitation, Purpose, Reply, RootAddress, WaitList},
     net::Token,
     topology::{Host, ProcessId, Rank},
 };
@@ -32,6 +32,8 @@ fn running_job(token: &Token) -> [Arc<Job>; 2] {
             world_size: 2,
             root_address: RootAddress::Master { hosts: vec![Host::localhost()], ports: vec![port] },
             agent: None,
+            is_growth: false,
+            wait_list: WaitList::new(port),
             interface: Some(Ipv4Addr::LOCALHOST.into()),
             timeout: Duration::from_secs(60),
             peer_timeout: Duration::from_secs(60),

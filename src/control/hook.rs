@@ -35,6 +35,11 @@ impl Hook {
         *lock(&self.0) = Some(function);
     }
 
+    pub(crate) fn copy(&self, other: &Self) {
+        let function = lock(&other.0).clone();
+        *lock(&self.0) = function;
+    }
+
     /// Fails with the hook's reason to stop.
     pub(crate) fn consult(&self) -> Result<(), String> {
         let function = lock(&self.0).clone().filter(|_| !IS_BACKGROUND.get());

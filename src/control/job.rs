@@ -2,7 +2,6 @@
 
 use super::{
     command::Command,
-    dialling::Dialler,
     driver::drive,
     exit_hook,
     flows::MAX_FLOWS,
@@ -11,7 +10,7 @@ use super::{
     shrink::Fate,
 };
 use crate::{
-    bootstrap::{AddressTable, Invitation, Peer, Progress, Refusal, RoundTrips},
+    bootstrap::{AddressTable, Invitation, Note, Offer, Peer, Progress, Refusal, RoundTrips},
     error::{Error, Result},
     limits::{OUT_OF_FILES, make_room_for, spare_descriptor},
     net::{Hangups, random},
@@ -20,26 +19,32 @@ use crate::{
     transport::Links,
 };
 use std::{
-    net::Ipv4Addr,
-    path::Path,
+    collections::HashSet,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    path::{Path, PathBuf},
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::Ordering,
         mpsc::{Receiver, RecvTimeoutError},
     },
     thread::JoinHandle,
-    time::{Duration, Instant},
+    time::Duration,
 };
 use tokio::sync::mpsc;
 
 /// How long leaving a job waits for a log that takes no more lines.
 const LOG_GRACE: Duration = Duration::from_secs(1);
-/// How often the joining thread hears that rank 0 has yet to be found.
-const SEARCH_PERIOD: Duration = Duration::from_millis(200);
+/// How often the joining thread may call the join off.
+const WATCH_PERIOD: Duration = Duration::from_millis(20);
+/// Newcomers and the launcher are told of at most so many nodes.
+const MAX_TOLD_NODES: usize = 32;
 
 /// Dropping it leaves the job, and frees its ports.
 pub(crate) struct Job {
     pub hook: Hook,
+    /// What this process joined with. A larger job takes over its settings.
+    pub invitation: Invitation,
+    trace_folder: OnceLock<PathBuf>,
     pub(super) shared: Arc<Shared>,
     log: tracing::Dispatch,
     /// The thread ends when the sender is dropped.
@@ -65,8 +70,8 @@ impl Job {
         spare_descriptor().map(drop).ok_or_else(problem)
     }
 
-    /// Waits for the other ranks. `watch` hears when this rank listens, and then at intervals for as
-    /// long as it searches for rank 0. It may call the join off.
+    /// Waits for the other ranks. `watch` hears when this rank listens, and then at intervals how far
+    /// it has come. It may call the join off.
     pub(crate) fn join(
         invitation: Invitation,
         log: tracing::Dispatch,
@@ -81,19 +86,20 @@ impl Job {
                 peer_timeout,
                 round_trips: RoundTrips::default(),
             };
-            return Ok(Self::new(Shared::new(ProcessId(0), table, None)?, log, None));
+            return Ok(Self::new(invitation, Shared::new(ProcessId(0), table, None)?, log, None));
         }
         let (commands, inbox) = mpsc::unbounded_channel();
         let (tell, hear) = std::sync::mpsc::channel();
         let dispatch = log.clone();
         let outbox = commands.downgrade();
+        let own = invitation.clone();
         let serve = move || {
             tracing::dispatcher::with_default(&dispatch, || serve(invitation, outbox, inbox, &tell))
         };
         let thread = spawn_background("tierce-control", serve)
             .map_err(|cause| Error::system("start the control thread", cause))?;
         match await_join(&hear, watch) {
-            Ok(shared) => Ok(Self::new(shared, log, Some((commands, thread)))),
+            Ok(shared) => Ok(Self::new(own, shared, log, Some((commands, thread)))),
             Err(error) => {
                 drop(commands);
                 let _ = thread.join();
@@ -103,12 +109,20 @@ impl Job {
     }
 
     fn new(
+        invitation: Invitation,
         shared: Arc<Shared>,
         log: tracing::Dispatch,
         thread: Option<(mpsc::UnboundedSender<Command>, JoinHandle<()>)>,
     ) -> Arc<Self> {
         exit_hook::register(&shared);
-        Arc::new(Self { hook: Hook::default(), shared, log, thread })
+        Arc::new(Self {
+            hook: Hook::default(),
+            invitation,
+            trace_folder: OnceLock::new(),
+            shared,
+            log,
+            thread,
+        })
     }
 
     #[inline]
@@ -154,7 +168,52 @@ impl Job {
             ))
         })?;
         self.shared.trace.get_or_init(|| trace);
+        self.trace_folder.get_or_init(|| folder.into());
         Ok(())
+    }
+
+    /// Joins the job that this one grows into, with the same settings, hook and timeline folder.
+    pub(crate) fn join_larger(
+        &self,
+        offer: &Offer,
+        watch: impl FnMut(Progress) -> Result<()>,
+    ) -> Result<Arc<Self>> {
+        Self::make_room(offer.rank, offer.world_size)?;
+        let mut invitation = self.invitation.accepting(offer);
+        invitation.peer_timeout = self.peer_timeout();
+        let larger = Self::join(invitation, self.log.clone(), watch)?;
+        larger.hook.copy(&self.hook);
+        self.trace_folder.get().map_or(Ok(()), |folder| larger.start_trace(folder))?;
+        Ok(larger)
+    }
+
+    /// Lets newcomers wait at this process, and has them and the launcher know this job's nodes.
+    pub(crate) fn welcome_newcomers(&self) -> Result<()> {
+        let Invitation { wait_list, token, interface, agent, .. } = &self.invitation;
+        let mut seen = HashSet::new();
+        // The latest nodes are the likeliest to last.
+        let ips = self.shared.table.peers.iter().rev().map(|peer| peer.address.ip());
+        let mut nodes: Vec<_> = ips.filter(|&ip| seen.insert(ip)).take(MAX_TOLD_NODES).collect();
+        if let ([only], Some(chosen)) = (&mut nodes[..], interface) {
+            // A job of one process has no address in its table.
+            *only = *chosen;
+        }
+        let nodes: Vec<_> =
+            nodes.into_iter().map(|ip| SocketAddr::new(ip, wait_list.port)).collect();
+        wait_list.set_nodes(nodes.clone());
+        wait_list
+            .open(token, interface.filter(IpAddr::is_loopback), &self.log)
+            .map_err(|cause| Error::system("start the thread that answers newcomers", cause))?;
+        if let Some(agent) = agent {
+            agent.tell(Note::Member { job: self.shared.table.job, process: self.me().0, nodes });
+        }
+        Ok(())
+    }
+
+    /// The longest between two processes, as measured when they joined.
+    pub(crate) fn round_trip(&self) -> Duration {
+        let RoundTrips { inside, between } = self.shared.table.round_trips;
+        inside.max(between)
     }
 
     #[inline]
@@ -204,27 +263,16 @@ fn await_join(
     news: &Receiver<Joining>,
     mut watch: impl FnMut(Progress) -> Result<()>,
 ) -> Result<Arc<Shared>> {
-    let mut next_look = None::<Instant>;
-    let mut is_searching = false;
+    let mut progress = Progress::Connected;
     loop {
-        let patience =
-            next_look.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
-        match news.recv_timeout(patience) {
+        match news.recv_timeout(WATCH_PERIOD) {
             Ok(Joining::Ended(outcome)) => return outcome,
             Ok(Joining::Progress(listening @ Progress::Listening(_))) => watch(listening)?,
-            Ok(Joining::Progress(progress)) => is_searching = progress == Progress::Searching,
-            Err(RecvTimeoutError::Timeout) => {
-                next_look = None;
-                if is_searching {
-                    watch(Progress::Searching)?;
-                }
-            }
+            Ok(Joining::Progress(latest)) => progress = latest,
+            Err(RecvTimeoutError::Timeout) => watch(progress)?,
             Err(RecvTimeoutError::Disconnected) => {
                 return Err(Error::join("the control thread died"));
             }
-        }
-        if is_searching {
-            next_look.get_or_insert_with(|| Instant::now() + SEARCH_PERIOD);
         }
     }
 }
@@ -246,7 +294,7 @@ fn serve(
         let hangups = Hangups::new()
             .map_err(|cause| Error::system("make the descriptor that watches links", cause))?;
         tell(Joining::Ended(Ok(shared.clone())));
-        drive(formed, Dialler { shared, token: invitation.token }, hangups, inbox).await;
+        drive(formed, invitation.clone(), shared, hangups, inbox).await;
         Ok(())
     };
     // Only the resolver uses the blocking pool.

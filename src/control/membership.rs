@@ -144,6 +144,20 @@ impl Membership {
         (departure.loss == Loss::Left).then_some(departure.frames)
     }
 
+    /// Leaves a context that makes no calls, and tells the others `word` in place of their number. That
+    /// reaches them whatever else has failed, and even if this process then leaves the job.
+    pub(crate) fn announce(self, word: u64) {
+        self.watch.entered.store(word, Relaxed);
+        self.watch.finished.store(word, Relaxed);
+    }
+
+    /// By rank, what each member has announced.
+    pub(crate) fn announcements(&self) -> Vec<Option<u64>> {
+        let state = self.watch.state();
+        let word = |process| state.departed.get(process).filter(|left| left.loss == Loss::Left);
+        self.members().iter().map(|process| word(process).map(|left| left.entered)).collect()
+    }
+
     /// A member that is gone without ever having left this context.
     pub(crate) fn lost_member(&self) -> Option<Rank> {
         let mut ranks = (0..self.members().len()).map(Rank);

@@ -3,6 +3,7 @@
 //! `protocol` decides, and does no I/O. `driver` runs it on the control thread, which never waits
 //! for a caller, a file or the log.
 
+mod agreement;
 mod command;
 mod connections;
 mod diagnosis;
@@ -30,6 +31,8 @@ mod shrink;
 mod spawned;
 mod watch;
 
+pub use agreement::applies_step;
+pub(crate) use agreement::{Doubt, DoubtStep, Verdict};
 pub(crate) use hook::{HOOK_PERIOD, spawn_background};
 pub(crate) use job::Job;
 pub(crate) use membership::{Awaited, Membership};

@@ -50,6 +50,11 @@ pub(crate) struct Shrink {
 }
 
 impl Shrink {
+    /// Whether it has tried to meet the others without this rank.
+    pub(super) fn has_excluded(&self, rank: usize) -> bool {
+        !self.tried.is_empty() && !self.tried.contains(&rank)
+    }
+
     /// `fates` are by rank in the context.
     pub(crate) fn step(&mut self, me: usize, fates: &[Fate]) -> ShrinkStep {
         let survivors: Vec<_> = (0..fates.len()).filter(|&r| fates[r] == Fate::Live).collect();

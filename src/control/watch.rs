@@ -50,6 +50,8 @@ pub(super) struct WaitingMessage {
 #[derive(Clone, Copy)]
 pub(super) struct Departure {
     pub loss: Loss,
+    /// How many collectives it had entered.
+    pub entered: u64,
     /// How many frames its messages had sent to this process, if some may still be on their way.
     pub frames: u64,
 }

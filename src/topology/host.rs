@@ -35,6 +35,15 @@ impl Host {
         (is_name || bare.parse::<IpAddr>().is_ok()).then(|| Self(bare.to_ascii_lowercase()))
     }
 
+    /// Reads `host` or `host:port`.
+    pub(crate) fn parse_with_port(text: &str) -> Option<(Self, Option<u16>)> {
+        if let Some(host) = Self::parse(text) {
+            return Some((host, None));
+        }
+        let (host, port) = text.rsplit_once(':')?;
+        Some((Self::parse(host)?, Some(port.parse().ok().filter(|&port| port != 0)?)))
+    }
+
     /// Whether it is written as an IP address, and so needs no resolver.
     pub(crate) fn is_address(&self) -> bool {
         self.0.contains(':') || self.0.parse::<IpAddr>().is_ok()
@@ -73,6 +82,12 @@ impl Host {
         let addresses: Vec<_> = self.addresses()?.iter().map(SocketAddr::ip).collect();
         let own = addresses.iter().find(|&&ip| addresses.len() > 1 && is_own_address(ip));
         Ok(*own.unwrap_or(&addresses[0]))
+    }
+}
+
+impl From<IpAddr> for Host {
+    fn from(ip: IpAddr) -> Self {
+        Self(ip.to_string())
     }
 }
 

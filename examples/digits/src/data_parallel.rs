@@ -5,46 +5,72 @@ use crate::{
     data::{BATCH, Rows},
     model::{Model, RATE, parameters},
 };
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tierce::{ErrorKind, GradientBuckets, HeterParallelContext, ReduceOp};
+
+/// What every rank must hold alike.
+struct State {
+    /// It is `None` on a newcomer, until that has been sent the state.
+    step: Option<u64>,
+    model: Model,
+}
 
 pub fn train(run: &Run, survive: bool) -> Result<()> {
     let mut ctx = HeterParallelContext::from_env()?;
     let rows = Rows::all()?;
-    let mut step = 0;
-    let mut model = run.first_model(ctx.rank())?;
-    while let Err(error) = train_with(&ctx, &rows, &mut model, &mut step, run.steps) {
-        let kind = error.downcast_ref().map(tierce::Error::kind);
-        if !survive || kind != Some(ErrorKind::RankLost) {
-            return Err(error);
-        }
-        ctx = ctx.shrink()?;
+    let is_newcomer = std::env::var_os("TIERCE_JOIN").is_some_and(|nodes| !nodes.is_empty());
+    let mut state =
+        State { step: (!is_newcomer).then_some(0), model: run.first_model(ctx.rank())? };
+    loop {
+        let news = match train_with(&ctx, &rows, &mut state, run.steps, survive) {
+            Ok(None) => break,
+            Ok(Some(larger)) => {
+                ctx = larger;
+                format!("newcomers have joined; going on with {} ranks", ctx.world_size())
+            }
+            Err(error)
+                if survive
+                    && error.downcast_ref().map(tierce::Error::kind)
+                        == Some(ErrorKind::RankLost) =>
+            {
+                ctx = ctx.shrink()?;
+                format!("{error}; going on with ranks {:?}", ctx.parent_ranks())
+            }
+            Err(error) => return Err(error),
+        };
         if ctx.rank() == 0 {
-            println!("{error}; going on with ranks {:?}", ctx.parent_ranks());
+            println!("{news}");
         }
     }
-    if ctx.rank() == 0 { run.conclude(&model) } else { Ok(()) }
+    if ctx.rank() == 0 { run.conclude(&state.model) } else { Ok(()) }
 }
 
+/// Trains to the end, or returns a larger context once newcomers have joined.
 fn train_with(
     ctx: &HeterParallelContext,
     rows: &Rows,
-    model: &mut Model,
-    step: &mut u64,
+    State { step, model }: &mut State,
     steps: u64,
-) -> Result<()> {
+    admits_newcomers: bool,
+) -> Result<Option<HeterParallelContext>> {
     let gradients = parameters().map(|(name, shape)| (name, vec![0f32; shape.iter().product()]));
     let mut buckets = GradientBuckets::new(ctx, gradients)?;
 
-    // Rank 0's state counts: at the start, and after a loss, when the ranks may be a step apart.
-    // A broadcast that fails leaves its buffer unspecified, so it goes into a copy.
-    let mut state = ([*step], model.weights.clone(), model.velocities.clone());
+    // Rank 0's state counts: at the start, for newcomers, and after a loss, when the ranks may be a step
+    // apart. A broadcast that fails leaves its buffer unspecified, so it goes into a copy.
+    let mut state = ([step.unwrap_or(u64::MAX)], model.weights.clone(), model.velocities.clone());
     ctx.broadcast(&mut state.0, 0)?;
     buckets.broadcast(&mut state.1)?;
     buckets.broadcast(&mut state.2)?;
-    ([*step], model.weights, model.velocities) = state;
+    ensure!(state.0 != [u64::MAX], "every rank that had the model has been lost");
+    let step = step.insert(state.0[0]);
+    model.weights = state.1;
+    model.velocities = state.2;
 
     while *step < steps {
+        if admits_newcomers && let Some(larger) = ctx.grow()? {
+            return Ok(Some(larger));
+        }
         // With this weight, the mean over ranks is the mean over rows, however they are shared.
         let share = rows.share(*step, ctx.rank(), ctx.world_size())?;
         let (loss, gradients) = model.backward(&share, ctx.world_size() as f64 / BATCH as f64)?;
@@ -66,5 +92,5 @@ fn train_with(
             }
         }
     }
-    Ok(())
+    Ok(None)
 }

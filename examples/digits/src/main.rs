@@ -28,7 +28,7 @@ struct Cli {
 enum Mode {
     /// Every rank has the whole model, and a share of each batch
     DataParallel {
-        /// Go on with the survivors when a rank is lost
+        /// Go on with the survivors when a rank is lost, and admit newcomers
         #[arg(long)]
         survive: bool,
     },

@@ -9,7 +9,7 @@ mod reshard;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use flags::PlacementFlags;
-use launch::{Launch, Options};
+use launch::{Elastic, Launch, Options};
 use std::{error::Error, ffi::OsString, fmt::Display, io::Write, path::PathBuf, process::ExitCode};
 
 /// Hierarchical collective communication for distributed training.
@@ -30,7 +30,13 @@ enum Command {
     Run {
         #[command(flatten)]
         placement: PlacementFlags,
-        /// Start the whole job again after a failure, up to K times
+        /// Let ranks come and go: a lost one stops nobody, and others can join
+        #[arg(long)]
+        elastic: bool,
+        /// Add these ranks to a running elastic job, through any of these nodes of it
+        #[arg(long, value_name = "HOST[:PORT],...", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+        join: Option<String>,
+        /// Start the whole job again after a failure, or in an elastic job each lost rank, up to K times
         #[arg(long, value_name = "K", default_value_t = 0)]
         max_restarts: u32,
         /// Let the others go on when a rank fails, for programs that shrink
@@ -80,20 +86,34 @@ enum Command {
 
 fn main() -> ExitCode {
     match Cli::parse().command {
-        Command::Run { placement, max_restarts, keep_going, output_dir, mut program } => {
+        Command::Run {
+            placement,
+            elastic,
+            join,
+            max_restarts,
+            keep_going,
+            output_dir,
+            mut program,
+        } => {
             let arguments = program.split_off(1);
-            let more = |options| Options { max_restarts, keep_going, output_dir, ..options };
+            let join =
+                join.or(std::env::var("TIERCE_JOIN").ok().filter(|nodes| !nodes.trim().is_empty()));
+            let is_elastic = elastic || join.is_some();
+            let more = |options: Options| {
+                let elastic =
+                    is_elastic.then(|| Elastic::new(join, &options.variables)).transpose()?;
+                let keep_going = keep_going || is_elastic;
+                Ok(Options { max_restarts, keep_going, elastic, output_dir, ..options })
+            };
             launch(placement, None, program.pop(), arguments, more)
         }
         Command::Bench { placement, sweep } => match sweep.check() {
             Err(problem) => fail(problem, 2),
             Ok(()) if is_a_rank(&placement) => finish(sweep.run()),
-            Ok(()) => launch(placement, Some(2), None, sweep.arguments(), |options| options),
+            Ok(()) => launch(placement, Some(2), None, sweep.arguments(), Ok),
         },
         Command::Doctor { placement } if is_a_rank(&placement) => finish(doctor::examine()),
-        Command::Doctor { placement } => {
-            launch(placement, None, None, vec!["doctor".into()], |options| options)
-        }
+        Command::Doctor { placement } => launch(placement, None, None, vec!["doctor".into()], Ok),
         Command::Reshard(flags) => finish(flags.run()),
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -115,15 +135,21 @@ fn launch(
     ranks_here: Option<usize>,
     program: Option<OsString>,
     arguments: Vec<OsString>,
-    more: impl FnOnce(Options) -> Options,
+    more: impl FnOnce(Options) -> std::io::Result<Options>,
 ) -> ExitCode {
     let dry_run = flags.dry_run;
-    let launch = match flags.resolve(ranks_here) {
-        Ok((placement, options)) => {
-            Launch { placement, program, arguments, options: more(options) }
-        }
+    let (mut placement, options) = match flags.resolve(ranks_here) {
+        Ok(resolved) => resolved,
         Err(problem) => return fail(problem, 2),
     };
+    let options = match more(options) {
+        Ok(options) => options,
+        Err(cause) => return fail(cause, 1),
+    };
+    if options.elastic.is_some() {
+        placement.open_to_other_machines();
+    }
+    let launch = Launch { placement, program, arguments, options };
     if dry_run {
         return finish(
             launch.describe().and_then(|plan| std::io::stdout().write_all(plan.as_bytes())),

@@ -72,8 +72,8 @@ impl Drop for TurnGuard<'_> {
 }
 
 impl Context {
-    /// Waits for the other members, of which this process must be one.
-    pub(crate) fn join(
+    /// This process must be one of the members. [`meet`](Self::meet) must come before any call.
+    pub(crate) fn new(
         engine: Arc<Engine>,
         id: ContextId,
         members: Arc<[ProcessId]>,
@@ -98,8 +98,13 @@ impl Context {
                 topology.layout.site_count()
             );
         });
-        context.run(Op { kind: &Kind::Join, buffers: Buffers::default(), timeout: None })?;
         Ok(context)
+    }
+
+    /// Waits for the other members.
+    pub(crate) fn meet(self) -> Result<Self> {
+        self.run(Op { kind: &Kind::Join, buffers: Buffers::default(), timeout: None })?;
+        Ok(self)
     }
 
     pub(crate) fn engine(&self) -> &Arc<Engine> {

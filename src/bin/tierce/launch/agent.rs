@@ -1,19 +1,28 @@
-//! Runs one host's ranks for a launcher, and kills them when it no longer hears from it.
+//! Runs one host's ranks for a launcher, and kills them when it no longer hears from it. Only those of an
+//! elastic job go on, since the launcher's own machine may be the one that was lost.
 
 use super::{
     facts,
-    output::Sink,
-    protocol::{Assignment, BEAT, GREETING, Order, Report, VERSION, line},
+    host::own_name,
+    notes::Note,
+    output::{Relay, Sink, Writer},
+    protocol::{Assignment, BEAT, GREETING, Order, Report, VERSION, Variables, line},
     ranks::{Pipes, Ranks},
+    restarts::Restarts,
     signals::{self, STOPS, Signals},
     witness::Witness,
 };
 use rustix::process::Signal;
-use std::{io, time::Duration};
+use std::{
+    fs::File, io, os::unix::process::ExitStatusExt, path::Path, process::ExitStatus, time::Duration,
+};
 use tokio::{
     io::AsyncWriteExt,
     process::ChildStdin,
-    sync::mpsc::{UnboundedReceiver, UnboundedSender, WeakUnboundedSender, unbounded_channel},
+    sync::{
+        mpsc::{UnboundedReceiver, UnboundedSender, WeakUnboundedSender, unbounded_channel},
+        watch,
+    },
     task::JoinSet,
     time::{MissedTickBehavior, interval, sleep, timeout},
 };
@@ -58,7 +67,7 @@ pub fn serve(count_gpus: bool) -> io::Result<()> {
         };
         let is_heard = match first_order {
             Some(Order::Start(assignment)) => {
-                Agent { sink, reports, orders, signals }.run(&assignment).await?
+                Agent::new(&assignment, sink, reports)?.run(orders, signals).await?
             }
             _ => false,
         };
@@ -71,109 +80,220 @@ pub fn serve(count_gpus: bool) -> io::Result<()> {
     Ok(())
 }
 
-struct Agent {
+struct Agent<'a> {
+    assignment: &'a Assignment,
     sink: Sink,
     reports: UnboundedSender<Report>,
-    orders: UnboundedReceiver<Order>,
-    signals: Signals,
+    ranks: Ranks<'a>,
+    restarts: Restarts,
+    /// Without it, the launcher judges by exit codes alone.
+    witness: Option<Witness>,
+    relays: JoinSet<()>,
+    input: Option<UnboundedSender<Vec<u8>>>,
+    is_suspended: bool,
+    /// Once the launcher is lost, the file that takes the output, and the thread that writes it.
+    fallback: watch::Sender<Option<Sink>>,
+    orphan: Option<Writer>,
 }
 
-impl Agent {
+impl<'a> Agent<'a> {
+    fn new(
+        assignment: &'a Assignment,
+        sink: Sink,
+        reports: UnboundedSender<Report>,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            assignment,
+            sink,
+            reports,
+            ranks: Ranks::new(assignment)?,
+            restarts: Restarts::new(assignment.restarts_per_rank.unwrap_or(0)),
+            witness: Witness::open().ok(),
+            relays: JoinSet::new(),
+            input: None,
+            is_suspended: false,
+            fallback: watch::Sender::new(None),
+            orphan: None,
+        })
+    }
+
     fn report(&self, reports: impl IntoIterator<Item = Report>) {
-        for report in reports {
+        for report in reports.into_iter().filter(|_| self.orphan.is_none()) {
             let _ = self.reports.send(report);
         }
     }
 
     /// Returns false if the launcher is no longer there to read what is left.
-    async fn run(mut self, assignment: &Assignment) -> io::Result<bool> {
-        let mut ranks = Ranks::new(assignment)?;
-        self.report(ranks.check_program());
-        // Without it, the launcher judges by exit codes alone.
-        let witness = Witness::open().ok();
-        let mut relays = JoinSet::new();
-        let mut input = None;
-        for (rank, variables) in &assignment.ranks {
-            let Pipes { input: pipe, output, errors } =
-                match ranks.start(*rank, variables, witness.as_ref()) {
-                    Ok(pipes) => pipes,
-                    Err(report) => return Ok(self.reports.send(report).is_ok()),
-                };
-            if let Some((output, errors)) = output.zip(errors) {
-                relays.spawn(self.sink.clone().relay(output, format!("o{rank} ")));
-                relays.spawn(self.sink.clone().relay(errors, format!("e{rank} ")));
+    async fn run(
+        mut self,
+        mut orders: UnboundedReceiver<Order>,
+        mut signals: Signals,
+    ) -> io::Result<bool> {
+        self.report(self.ranks.check_program());
+        for (rank, variables) in &self.assignment.ranks {
+            if let Err(report) = self.start(*rank, variables) {
+                return Ok(self.reports.send(report).is_ok());
             }
-            input = input.or(pipe.map(|pipe| feed(pipe, self.reports.downgrade())));
         }
 
         let mut clock = interval(BEAT);
         clock.set_missed_tick_behavior(MissedTickBehavior::Skip);
         let mut silence = Duration::ZERO;
-        let mut is_suspended = false;
         loop {
-            let is_clear = ranks.clear_up();
-            if is_clear && relays.is_empty() {
-                return Ok(true);
+            let is_clear = !self.restarts.are_due() && self.ranks.clear_up();
+            if is_clear && self.relays.is_empty() {
+                break;
             }
+            let has_launcher = self.orphan.is_none();
             tokio::select! {
-                order = self.orders.recv() => {
+                order = orders.recv(), if has_launcher => {
                     silence = Duration::ZERO;
                     match order {
-                        Some(Order::Signal(raw)) => {
-                            if let Some(signal) = Signal::from_named_raw(raw) {
-                                is_suspended = self.pass_on(signal, &mut ranks, is_suspended);
-                            }
-                        }
-                        Some(Order::Input(bytes)) => drop(input.as_ref().map(|input| input.send(bytes))),
-                        Some(Order::Kill) => ranks.kill(),
-                        Some(Order::Start(_) | Order::Beat) => {}
+                        Some(order) => self.obey(order),
+                        None if self.go_on_alone()? => {}
                         None => return Ok(false),
                     }
                 }
-                // Other signals that reach the agent have reached the launcher too.
-                Some(signal) = self.signals.recv() => if STOPS.contains(&signal) {
-                    ranks.signal(signal);
+                // Other signals that reach the agent have reached the launcher too, if there is one.
+                Some(signal) = signals.recv() => if STOPS.contains(&signal) || !has_launcher {
+                    self.pass_on(signal);
                 },
-                Some(Ok(accusation)) = async { Some(witness.as_ref()?.next().await) } => {
-                    self.report([Report::Accused(accusation)]);
+                Some(Ok((rank, note))) = async { Some(self.witness.as_ref()?.next().await) } => self.hear(rank, note),
+                Some((rank, status)) = self.ranks.next_ending(), if self.ranks.are_running() => {
+                    self.note_ending(rank, status);
                 }
-                ending = ranks.next_ending(), if ranks.are_running() => {
-                    self.report(std::iter::from_fn(|| witness.as_ref()?.next_now()).map(Report::Accused));
-                    self.report(ending);
+                Some((rank, variables)) = self.restarts.next(), if self.restarts.are_due() => {
+                    self.restart(rank, variables);
                 }
-                () = sleep(DESCENDANTS_PERIOD), if !ranks.are_running() && !is_clear => {}
+                () = sleep(DESCENDANTS_PERIOD), if !self.ranks.are_running() && !is_clear => {}
                 // A process that escaped the reaper may hold a pipe for ever.
-                ended = timeout(PIPE_PATIENCE / 2, relays.join_next()), if is_clear => {
-                    if ended.is_err() && self.sink.has_been_idle_for(PIPE_PATIENCE) {
-                        return Ok(true);
+                ended = timeout(PIPE_PATIENCE / 2, self.relays.join_next()), if is_clear => {
+                    if ended.is_err() && (!has_launcher || self.sink.has_been_idle_for(PIPE_PATIENCE)) {
+                        break;
                     }
                 }
                 // A suspended launcher neither speaks nor reads.
-                _ = clock.tick(), if !is_suspended => {
+                _ = clock.tick(), if has_launcher && !self.is_suspended => {
                     silence += BEAT;
-                    if assignment.patience.is_some_and(|patience| silence > patience) {
+                    self.report([Report::Beat]);
+                    if self.assignment.patience.is_some_and(|patience| silence > patience) && !self.go_on_alone()? {
                         return Ok(false);
                     }
-                    self.report([Report::Beat]);
                 }
             }
         }
+        let Some(writer) = self.orphan.take() else { return Ok(true) };
+        self.relays.shutdown().await;
+        self.fallback.send_replace(None);
+        let _ = writer.join();
+        Ok(false)
     }
 
-    /// Returns whether the job is now suspended.
-    fn pass_on(&self, signal: Signal, ranks: &mut Ranks, is_suspended: bool) -> bool {
+    fn outlives_launcher(&self) -> bool {
+        self.assignment.restarts_per_rank.is_some() && self.assignment.patience.is_some()
+    }
+
+    /// Returns false unless the ranks are to outlive the launcher. Their output then goes to a file.
+    fn go_on_alone(&mut self) -> io::Result<bool> {
+        if !self.outlives_launcher() || self.is_suspended {
+            return Ok(false);
+        }
+        let name = format!("tierce-{}-{}.log", own_name(), std::process::id());
+        let (file, writer) = match File::create(Path::new(&self.assignment.folder).join(name)) {
+            Ok(file) => Sink::start(file)?,
+            Err(_) => Sink::start(io::sink())?,
+        };
+        self.fallback.send_replace(Some(file));
+        self.orphan = Some(writer);
+        self.input = None;
+        Ok(true)
+    }
+
+    fn start(&mut self, rank: usize, variables: &Variables) -> Result<(), Report> {
+        let Pipes { input, output, errors } =
+            self.ranks.start(rank, variables, self.witness.as_ref())?;
+        let relay = |stream| Relay {
+            rank,
+            stream,
+            launcher: self.sink.clone(),
+            fallback: self.outlives_launcher().then(|| self.fallback.subscribe()),
+        };
+        let [of_output, of_errors] = ['o', 'e'].map(relay);
+        if let Some((output, errors)) = output.zip(errors) {
+            self.relays.spawn(of_output.run(output));
+            self.relays.spawn(of_errors.run(errors));
+        }
+        if let Some(pipe) = input {
+            self.input = Some(feed(pipe, self.reports.downgrade()));
+        }
+        Ok(())
+    }
+
+    fn restart(&mut self, rank: usize, more: Variables) {
+        let first = self
+            .assignment
+            .ranks
+            .iter()
+            .filter(|(own, _)| *own == rank)
+            .flat_map(|(_, first)| first);
+        if let Err(Report::CannotStart(_, code)) =
+            self.start(rank, &first.cloned().chain(more).collect())
+        {
+            self.note_ending(rank, ExitStatus::from_raw(i32::from(code) << 8));
+        }
+    }
+
+    fn obey(&mut self, order: Order) {
+        match order {
+            Order::Signal(raw) => {
+                if let Some(signal) = Signal::from_named_raw(raw) {
+                    self.pass_on(signal);
+                }
+            }
+            Order::Input(bytes) => drop(self.input.as_ref().map(|input| input.send(bytes))),
+            Order::Nodes(nodes) => self.restarts.set_nodes(nodes),
+            Order::Kill => {
+                self.restarts.cancel();
+                self.ranks.kill();
+            }
+            Order::Start(_) | Order::Beat => {}
+        }
+    }
+
+    fn pass_on(&mut self, signal: Signal) {
         if signal == Signal::TSTP {
             // The kernel would not deliver `SIGTSTP` to a program in a session of its own.
-            ranks.signal(Signal::STOP);
+            self.ranks.signal(Signal::STOP);
             self.report([Report::Suspended]);
-            return true;
+            self.is_suspended = true;
+            return;
         }
-        let is_stop = STOPS.contains(&signal);
-        if is_stop && !is_suspended {
-            self.report(ranks.frozen().map(Report::Frozen));
+        if STOPS.contains(&signal) {
+            self.restarts.cancel();
+            self.report(self.ranks.frozen().filter(|_| !self.is_suspended).map(Report::Frozen));
         }
-        ranks.signal(signal);
-        is_suspended && !is_stop && signal != Signal::CONT
+        self.ranks.signal(signal);
+        self.is_suspended &= !STOPS.contains(&signal) && signal != Signal::CONT;
+    }
+
+    fn hear(&mut self, rank: usize, note: Note) {
+        self.restarts.hear(rank, &note);
+        self.report([Report::Note(rank, note)]);
+    }
+
+    fn note_ending(&mut self, rank: usize, status: ExitStatus) {
+        while let Some((rank, note)) = self.witness.as_ref().and_then(Witness::next_now) {
+            self.hear(rank, note);
+        }
+        let restart = if status.success() { None } else { self.restarts.schedule(rank) };
+        let Some(count) = restart else {
+            return self.report([Report::Ended(rank, status.into_raw())]);
+        };
+        if let Some(witness) = &self.witness {
+            let (name, value) = witness.variable(rank, self.assignment.world_size);
+            self.ranks.kill_remains(&format!("{name}={value}"));
+        }
+        self.report([Report::Restarting(rank, status.into_raw(), count)]);
     }
 }
 

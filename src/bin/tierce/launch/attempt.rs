@@ -1,17 +1,21 @@
 //! One try at a job: it starts the ranks on their hosts, and decides when they must stop.
 
 use super::{
-    Failure, Launch,
+    Failure, Launch, Options,
     blame::Evidence,
     connection::{Connection, Event},
     login::Logins,
+    notes::Note,
     output::{Outlets, read_input},
     protocol::{Facts, Order, Report},
     ranks::make_room_for,
     signals::{STOPS, Signals, next_stop, suspend_self},
 };
 use rustix::process::Signal;
-use std::{os::unix::process::ExitStatusExt, process::ExitStatus, sync::Arc, time::Duration};
+use std::{
+    collections::HashSet, os::unix::process::ExitStatusExt, process::ExitStatus, sync::Arc,
+    time::Duration,
+};
 use tokio::{
     sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
     task::JoinSet,
@@ -54,6 +58,8 @@ pub(super) struct Attempt<'a> {
     /// Asks for more of standard input.
     input: Option<std::sync::mpsc::Sender<()>>,
     has_warned_of_program: bool,
+    /// The jobs that an elastic one has been, as it has grown.
+    jobs: HashSet<u64>,
 }
 
 type Events = UnboundedReceiver<(usize, Event)>;
@@ -91,6 +97,9 @@ impl<'a> Attempt<'a> {
             signal = next_stop(signals) => return Err(Failure::Interrupted(signal)),
         };
         let slots = launch.placement.slots(&facts);
+        if let Some(advice) = launch.advice_on_joining(&facts) {
+            outlets.say(advice);
+        }
         for (host, assignment) in orders.iter().zip(launch.assignments(&slots, &facts, restarts)?) {
             let _ = host.send(Order::Start(Box::new(assignment)));
         }
@@ -106,6 +115,7 @@ impl<'a> Attempt<'a> {
             cause: None,
             input: None,
             has_warned_of_program: false,
+            jobs: HashSet::new(),
         };
         attempt.supervise(events, signals).await
     }
@@ -131,7 +141,12 @@ impl<'a> Attempt<'a> {
         if let Some(cause) = self.cause {
             return Err(cause);
         }
-        if self.launch.options.keep_going && self.evidence.has_success() {
+        let Options { keep_going, elastic, .. } = &self.launch.options;
+        let has_succeeded = match elastic {
+            Some(_) => self.evidence.has_ended_well(),
+            None => *keep_going && self.evidence.has_success(),
+        };
+        if has_succeeded {
             return Ok(());
         }
         self.evidence.verdict(&self.names).map_or(Ok(()), Err)
@@ -152,8 +167,21 @@ impl<'a> Attempt<'a> {
                     self.next_step = Some(Instant::now() + SILENCE_MARGIN);
                 }
             }
-            Event::Report(Report::Accused(accusation)) if is_evidence => {
-                self.evidence.note_accusation(accusation);
+            Event::Report(Report::Restarting(rank, status, count)) => {
+                let status = ExitStatus::from_raw(status);
+                let most = self.launch.options.max_restarts;
+                self.evidence.note_restart(rank, status);
+                self.outlets.say(format!(
+                    "rank {rank} failed on {name}: {status}; restart {count} of {most}"
+                ));
+            }
+            Event::Report(Report::Note(rank, note)) if is_evidence => {
+                if let Note::Member { job, nodes, .. } = &note
+                    && self.jobs.insert(*job)
+                {
+                    self.tell_all(|| Order::Nodes(nodes.clone()));
+                }
+                self.evidence.hear(rank, note);
             }
             Event::Report(Report::Frozen(rank)) => self.evidence.note_frozen(rank),
             Event::Report(Report::CannotStart(problem, code)) => {

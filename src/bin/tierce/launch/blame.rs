@@ -2,7 +2,7 @@
 
 use super::{
     Failure,
-    accusation::{Accusation, Charge},
+    notes::{Accusation, Charge, Note},
 };
 use std::{
     cmp::Reverse,
@@ -24,6 +24,11 @@ pub(super) struct Evidence {
     hosts: Vec<usize>,
     running: BTreeSet<usize>,
     has_success: bool,
+    /// In an elastic job: the rank of each process of each job, the ranks that came too late to join, and
+    /// whether the last other rank to end has succeeded.
+    members: HashMap<(u64, usize), usize>,
+    too_late: HashSet<usize>,
+    has_ended_well: bool,
     /// The ranks that failed before the launcher signalled any, earliest first.
     failed: Vec<(usize, ExitStatus, Instant)>,
     /// Each rank's latest accusation.
@@ -47,6 +52,9 @@ impl Evidence {
             running: (0..hosts.len()).collect(),
             hosts,
             has_success: false,
+            members: HashMap::new(),
+            too_late: HashSet::new(),
+            has_ended_well: false,
             failed: Vec::new(),
             accusations: HashMap::new(),
             silent: HashSet::new(),
@@ -58,22 +66,52 @@ impl Evidence {
     /// `is_early` says that the launcher has yet to signal any rank.
     pub fn note_ending(&mut self, rank: usize, status: ExitStatus, is_early: bool) {
         if self.running.remove(&rank) && is_early {
-            self.has_success |= status.success();
-            self.failed.extend((!status.success()).then(|| (rank, status, Instant::now())));
+            self.note_status(rank, status);
         }
     }
 
-    pub fn note_accusation(&mut self, mut accusation: Accusation) {
+    /// For a rank that is started again. What was said of its old process no longer holds.
+    pub fn note_restart(&mut self, rank: usize, status: ExitStatus) {
+        if self.running.contains(&rank) {
+            self.note_status(rank, status);
+            self.members.retain(|_, member| *member != rank);
+            self.silent.remove(&rank);
+        }
+    }
+
+    fn note_status(&mut self, rank: usize, status: ExitStatus) {
+        let has_failed_before = self.failed.iter().any(|failure| failure.0 == rank);
+        if self.too_late.contains(&rank) && (has_failed_before || self.has_success) {
+            return;
+        }
+        self.has_success |= status.success();
+        self.has_ended_well = status.success();
+        self.failed.retain(|failure| failure.0 != rank);
+        self.failed.extend((!status.success()).then(|| (rank, status, Instant::now())));
+    }
+
+    pub fn hear(&mut self, from: usize, note: Note) {
+        match note {
+            Note::Accusation(accusation) => self.note_accusation(from, accusation),
+            Note::Member { job, process, .. } => _ = self.members.insert((job, process), from),
+            Note::TooLate => _ = self.too_late.insert(from),
+        }
+    }
+
+    fn note_accusation(&mut self, by: usize, mut accusation: Accusation) {
+        if let Some(job) = accusation.job {
+            let ranks =
+                accusation.accused.iter().filter_map(|&process| self.members.get(&(job, process)));
+            accusation.accused = ranks.copied().collect();
+        }
         accusation.accused.retain(|&rank| rank < self.hosts.len());
         if accusation.charge == Charge::Silent {
             self.silent.extend(&accusation.accused);
         }
         // What follows soon after a first failure is its echo.
         let is_recent = |(_, at): &(_, Instant)| at.elapsed() < ACCUSATION_LIFE / 4;
-        if !accusation.accused.is_empty()
-            && !self.accusations.get(&accusation.by).is_some_and(is_recent)
-        {
-            self.accusations.insert(accusation.by, (accusation, Instant::now()));
+        if !accusation.accused.is_empty() && !self.accusations.get(&by).is_some_and(is_recent) {
+            self.accusations.insert(by, (accusation, Instant::now()));
         }
     }
 
@@ -92,6 +130,11 @@ impl Evidence {
 
     pub fn has_success(&self) -> bool {
         self.has_success
+    }
+
+    /// An elastic job goes by this, since a rank that leaves it early succeeds too.
+    pub fn has_ended_well(&self) -> bool {
+        self.has_ended_well
     }
 
     /// Whether the others have ended, and had given up every rank that is still there. After a

@@ -3,9 +3,6 @@
 //! The launcher starts one agent on each host, through ssh unless the host is its own, and talks to
 //! it over that process's standard input and output.
 
-#[path = "../../../bootstrap/accusation.rs"]
-#[expect(dead_code, reason = "only the library makes accusations")]
-mod accusation;
 mod agent;
 mod attempt;
 mod blame;
@@ -18,6 +15,9 @@ mod hostfile;
 #[path = "../../../topology/hostlist.rs"]
 mod hostlist;
 mod login;
+#[path = "../../../bootstrap/notes.rs"]
+#[expect(dead_code, reason = "only the library writes notes")]
+mod notes;
 mod output;
 mod placement;
 mod plan;
@@ -25,6 +25,7 @@ mod process_tree;
 mod protocol;
 mod ranks;
 mod reaper;
+mod restarts;
 mod signals;
 mod supervisor;
 mod witness;
@@ -32,5 +33,5 @@ mod witness;
 pub use agent::{AGENT_ARGUMENT, serve};
 pub use failure::Failure;
 pub use placement::Placement;
-pub use plan::{Launch, Options, Variable};
+pub use plan::{Elastic, Launch, Options, Variable};
 pub use reaper::{REAPER_ARGUMENT, reap};

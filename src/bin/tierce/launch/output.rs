@@ -13,7 +13,7 @@ use std::{
 };
 use tokio::{
     io::{AsyncRead, AsyncReadExt},
-    sync::mpsc,
+    sync::{mpsc, watch},
 };
 
 /// A longer line is broken, so that a rank cannot fill the launcher's memory.
@@ -49,9 +49,21 @@ impl Sink {
         self.0.capacity() == self.0.max_capacity()
             && LAST_RELAYED.get().is_none_or(|at| at.elapsed() >= duration)
     }
+}
 
+/// Passes on one of a rank's two outputs.
+pub(super) struct Relay {
+    pub rank: usize,
+    /// `o` or `e`.
+    pub stream: char,
+    pub launcher: Sink,
+    /// Gives the file that takes over, if the rank is to outlive the launcher.
+    pub fallback: Option<watch::Receiver<Option<Sink>>>,
+}
+
+impl Relay {
     /// Ends with `source`. If the target closes first, the rank finds its own pipe closed.
-    pub async fn relay(self, mut source: impl AsyncRead + Unpin, prefix: String) {
+    pub async fn run(mut self, mut source: impl AsyncRead + Unpin) {
         let mut pending = Vec::new();
         loop {
             let known = pending.len();
@@ -63,13 +75,28 @@ impl Sink {
                 None if pending.len() >= MAX_LINE_BYTES => pending.len(),
                 None => continue,
             };
-            let lines = prefixed(&pending[..whole], &prefix);
-            pending.drain(..whole);
-            if !self.write(lines).await || ended {
+            if !self.write(&pending[..whole]).await || ended {
                 return;
             }
+            pending.drain(..whole);
             LAST_RELAYED.set(Some(Instant::now()));
         }
+    }
+
+    async fn write(&mut self, text: &[u8]) -> bool {
+        let Self { rank, stream, launcher, fallback } = self;
+        let to_launcher = launcher.write(prefixed(text, &format!("{stream}{rank} ")));
+        let Some(fallback) = fallback else { return to_launcher.await };
+        let file = tokio::select! {
+            biased;
+            file = async { fallback.wait_for(Option::is_some).await.ok()?.clone() } => file,
+            true = to_launcher => return true,
+        };
+        // A full disk must not stop the job either.
+        if let Some(file) = file {
+            file.write(prefixed(text, &format!("[rank {rank}] "))).await;
+        }
+        true
     }
 }
 

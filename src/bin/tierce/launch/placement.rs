@@ -154,6 +154,17 @@ impl Placement {
         Ok(placement)
     }
 
+    /// Lets other machines reach a single node that was made on this one.
+    pub fn open_to_other_machines(&mut self) {
+        if let ([None], [only]) = (&self.hosts[..], &mut self.runs[..]) {
+            only.address = None;
+        }
+    }
+
+    pub(super) fn has_loopback_nodes(&self) -> bool {
+        self.runs.iter().any(|run| run.address.is_some())
+    }
+
     pub(super) fn hosts(&self) -> &[Option<Host>] {
         &self.hosts
     }
@@ -170,8 +181,7 @@ impl Placement {
     /// In rank order, given what each host has said of itself. A machine is one node under all its
     /// names, since `LOCAL_RANK` picks the GPU.
     pub(super) fn slots(&self, facts: &[Facts]) -> Vec<Slot> {
-        let has_loopback_nodes =
-            is_one_machine(facts) && self.runs.iter().any(|run| run.address.is_some());
+        let has_loopback_nodes = is_one_machine(facts) && self.has_loopback_nodes();
         let address = |run: &Run| {
             has_loopback_nodes.then(|| run.address.unwrap_or(Ipv4Addr::LOCALHOST.into()))
         };

@@ -17,6 +17,9 @@ use std::{
     time::Duration,
 };
 
+/// Newcomers must be able to guess an elastic job's port.
+const ELASTIC_PORT: u16 = 29500;
+
 /// A name, with a value or else the launcher's own.
 pub type Variable = (String, Option<String>);
 
@@ -27,9 +30,31 @@ pub struct Options {
     pub variables: Vec<Variable>,
     pub max_restarts: u32,
     pub keep_going: bool,
+    pub elastic: Option<Elastic>,
     pub output_dir: Option<PathBuf>,
     /// How long ranks have to stop once they are told to, before they are killed.
     pub grace: Duration,
+}
+
+pub struct Elastic {
+    /// The nodes of the running job that the ranks are to join, if they do not start one.
+    join: Option<String>,
+    /// The token that the launcher has made, if the user has set none.
+    new_token: Option<String>,
+}
+
+impl Elastic {
+    pub fn new(join: Option<String>, variables: &[Variable]) -> io::Result<Self> {
+        let has_token = given("TIERCE_TOKEN").is_some()
+            || variables.iter().any(|(name, _)| name == "TIERCE_TOKEN");
+        let new_token = (!has_token && join.is_none()).then(new_token).transpose()?;
+        Ok(Self { join, new_token })
+    }
+}
+
+fn new_token() -> io::Result<String> {
+    let random = || getrandom::u64().map_err(|cause| io::Error::other(cause.to_string()));
+    Ok(format!("{:016x}{:016x}", random()?, random()?))
 }
 
 pub struct Launch {
@@ -92,6 +117,30 @@ impl Launch {
             .collect()
     }
 
+    fn master_port(&self, free_port: u16) -> OsString {
+        let default = if self.options.elastic.is_some() { ELASTIC_PORT } else { free_port };
+        // Under another launcher, the port in the environment is that one's.
+        given("MASTER_PORT")
+            .filter(|_| given("RANK").is_none())
+            .unwrap_or(default.to_string().into())
+    }
+
+    /// Only the launcher knows a token that it has made, so it must say it.
+    pub(super) fn advice_on_joining(&self, facts: &[Facts]) -> Option<String> {
+        let token = self.options.elastic.as_ref()?.new_token.as_ref()?;
+        let port = given("TIERCE_PORT").unwrap_or(self.master_port(ELASTIC_PORT));
+        let host = match &self.placement.hosts()[0] {
+            None if self.placement.has_loopback_nodes() => "127.0.0.1".into(),
+            None => own_name(),
+            Some(_) => self.master_addrs(facts).remove(0),
+        };
+        let host = if host.contains(':') { format!("[{host}]") } else { host };
+        Some(format!(
+            "to add ranks: TIERCE_TOKEN={token} tierce run --join {host}:{} -- PROGRAM",
+            port.display()
+        ))
+    }
+
     /// Every `TIERCE_` one but this host's own address, and those that were chosen.
     fn carried_variables(&self) -> Variables {
         let own = std::env::vars_os().filter(|(name, value)| {
@@ -115,18 +164,26 @@ impl Launch {
         facts: &[Facts],
         restarts: u32,
     ) -> io::Result<Vec<Assignment>> {
-        let random = || getrandom::u64().map_err(|cause| io::Error::other(cause.to_string()));
         let pair = |(name, value): (&str, String)| (OsString::from(name), OsString::from(value));
-        // Under another launcher, the port in the environment is that one's.
-        let port = given("MASTER_PORT").filter(|_| given("RANK").is_none());
         let carried = self.carried_variables();
-        let free_port = first_allowed_port(&carried).unwrap_or(facts[0].port);
         let mut variables = Variables::from([
-            ("MASTER_PORT".into(), port.unwrap_or(free_port.to_string().into())),
-            ("TIERCE_TOKEN".into(), format!("{:016x}{:016x}", random()?, random()?).into()),
+            (
+                "MASTER_PORT".into(),
+                self.master_port(first_allowed_port(&carried).unwrap_or(facts[0].port)),
+            ),
             ("PYTHONUNBUFFERED".into(), given("PYTHONUNBUFFERED").unwrap_or("1".into())),
         ]);
+        match &self.options.elastic {
+            Some(Elastic { new_token, .. }) => {
+                variables.extend(new_token.clone().map(|token| pair(("TIERCE_TOKEN", token))));
+            }
+            None => variables.push(pair(("TIERCE_TOKEN", new_token()?))),
+        }
         variables.extend(carried);
+        if let Some(Elastic { join, .. }) = &self.options.elastic {
+            variables.push(pair(("TIERCE_ELASTIC", "1".into())));
+            variables.extend(join.clone().map(|nodes| pair(("TIERCE_JOIN", nodes))));
+        }
         let has_interface = variables.iter().any(|(name, _)| name == "TIERCE_IFACE");
         variables.push(pair(("WORLD_SIZE", slots.len().to_string())));
         variables.push(pair(("TIERCE_RESTART_COUNT", restarts.to_string())));
@@ -153,6 +210,7 @@ impl Launch {
                 ranks: Vec::new(),
                 // A terminal would stop a launcher that read it in the background.
                 has_input: self.program.is_some() && restarts == 0 && !io::stdin().is_terminal(),
+                restarts_per_rank: self.options.elastic.as_ref().map(|_| self.options.max_restarts),
                 patience: is_remote.then(Self::patience),
             }
         };

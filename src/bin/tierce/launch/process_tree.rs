@@ -122,6 +122,12 @@ impl ProcessTree {
         self.members().iter().any(|member| member.state != 'Z' || member.threads > 1)
     }
 
+    pub fn kill_those_with(&mut self, variable: &str) {
+        for member in self.members().iter().filter(|member| member.has_variable(variable)) {
+            member.identity.signal(Signal::KILL);
+        }
+    }
+
     /// Looks again until it finds nobody new, since a member may fork before it is killed.
     pub fn kill(&mut self) {
         let mut killed = HashSet::new();

@@ -3,14 +3,14 @@
 //! The agent's first line is its greeting; a shell's start-up files may print others before it. After
 //! that, `o3 text` and `e3 text` are lines of rank 3's output and error, and `!` starts a report.
 
-use super::accusation::Accusation;
+use super::notes::Note;
 use serde::{Deserialize, Serialize};
-use std::{ffi::OsString, path::PathBuf, time::Duration};
+use std::{ffi::OsString, net::SocketAddr, path::PathBuf, time::Duration};
 
 /// The version follows it.
 pub(super) const GREETING: &str = "tierce agent ";
 /// Any change in this file needs a new number for the protocol.
-pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
+pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 3)");
 pub(super) const BEAT: Duration = Duration::from_millis(500);
 
 pub(super) type Variables = Vec<(OsString, OsString)>;
@@ -22,6 +22,8 @@ pub(super) enum Order {
     Input(Vec<u8>),
     /// See `signals.rs` for what each means.
     Signal(i32),
+    /// Where an elastic job answers, as a rank on any host has last said.
+    Nodes(Vec<SocketAddr>),
     Kill,
     Beat,
 }
@@ -44,6 +46,9 @@ pub(super) struct Assignment {
     /// Each with the variables that are its own.
     pub ranks: Vec<(usize, Variables)>,
     pub has_input: bool,
+    /// In an elastic job, how often the agent starts each rank again. It then also outlives a launcher that
+    /// is behind a network.
+    pub restarts_per_rank: Option<u32>,
     /// The silence after which the launcher is gone, if a network lies between.
     pub patience: Option<Duration>,
 }
@@ -57,7 +62,10 @@ pub(super) enum Report {
     Ended(usize, i32),
     /// The host runs this file, which is not the expected one.
     OtherProgram(PathBuf),
-    Accused(Accusation),
+    /// From this rank.
+    Note(usize, Note),
+    /// As `Ended`, but the rank is started again, and this is the number of that restart.
+    Restarting(usize, i32, u32),
     /// This rank was found stopped when it was told to end.
     Frozen(usize),
     /// The ranks are stopped, as `SIGTSTP` has asked.

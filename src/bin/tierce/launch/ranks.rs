@@ -10,7 +10,10 @@ use super::{
 };
 use rustix::process::{Resource, Signal, getrlimit, setrlimit};
 use std::{
-    collections::HashMap, io, net::ToSocketAddrs, os::unix::process::ExitStatusExt, process::Stdio,
+    collections::HashMap,
+    io,
+    net::ToSocketAddrs,
+    process::{ExitStatus, Stdio},
 };
 use tokio::{
     process::{ChildStderr, ChildStdin, ChildStdout, Command},
@@ -35,7 +38,9 @@ pub(super) struct Ranks<'a> {
     reaper: Option<Reaper>,
     /// The process of each rank that is running.
     pids: HashMap<usize, u32>,
-    endings: JoinSet<(usize, io::Result<std::process::ExitStatus>)>,
+    endings: JoinSet<(usize, io::Result<ExitStatus>)>,
+    /// Only its first process gets the input.
+    has_started_rank_0: bool,
     /// The signals that have told the ranks to stop.
     stops: Vec<Signal>,
 }
@@ -67,6 +72,7 @@ impl<'a> Ranks<'a> {
             reaper: Some(Reaper::start()?),
             pids: HashMap::new(),
             endings: JoinSet::new(),
+            has_started_rank_0: false,
             stops: Vec::new(),
         })
     }
@@ -95,6 +101,7 @@ impl<'a> Ranks<'a> {
             output: child.stdout.take(),
             errors: child.stderr.take(),
         };
+        self.has_started_rank_0 |= rank == 0;
         self.pids.extend(child.id().map(|pid| (rank, pid)));
         self.endings.spawn(async move { (rank, child.wait().await) });
         Ok(pipes)
@@ -112,7 +119,11 @@ impl<'a> Ranks<'a> {
             .current_dir(folder)
             .env("PWD", folder)
             .envs(self.variables.iter().chain(own).cloned())
-            .stdin(if rank == 0 && *has_input { Stdio::piped() } else { Stdio::null() })
+            .stdin(if rank == 0 && *has_input && !self.has_started_rank_0 {
+                Stdio::piped()
+            } else {
+                Stdio::null()
+            })
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
         Ok(command)
@@ -132,10 +143,10 @@ impl<'a> Ranks<'a> {
     }
 
     /// Returns `None` at once if no rank is running.
-    pub async fn next_ending(&mut self) -> Option<Report> {
+    pub async fn next_ending(&mut self) -> Option<(usize, ExitStatus)> {
         let (rank, status) = self.endings.join_next().await?.ok()?;
         self.pids.remove(&rank);
-        Some(Report::Ended(rank, status.ok()?.into_raw()))
+        Some((rank, status.ok()?))
     }
 
     pub fn frozen(&self) -> impl Iterator<Item = usize> {
@@ -153,6 +164,13 @@ impl<'a> Ranks<'a> {
             self.stops.push(signal);
             // A stopped process would not see the signal.
             reaper.signal(Signal::CONT);
+        }
+    }
+
+    /// Kills what a rank that has ended has left, before another takes its place and its GPU.
+    pub fn kill_remains(&mut self, variable: &str) {
+        if let Some(reaper) = &mut self.reaper {
+            reaper.kill_those_with(variable);
         }
     }
 

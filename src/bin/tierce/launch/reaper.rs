@@ -92,6 +92,13 @@ impl Reaper {
         }
     }
 
+    /// Kills the job's processes that were started with this `NAME=VALUE`.
+    pub fn kill_those_with(&mut self, variable: &str) {
+        if let Some(tree) = &mut self.tree {
+            tree.kill_those_with(variable);
+        }
+    }
+
     /// Whether any process of the job is still running, as far as can be seen.
     pub fn has_members(&mut self) -> bool {
         self.tree.as_mut().is_some_and(ProcessTree::has_members)

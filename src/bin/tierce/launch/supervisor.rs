@@ -43,7 +43,8 @@ impl Launch {
         outlets: Arc<Outlets>,
         signals: &mut Signals,
     ) -> Result<(), Failure> {
-        let most = self.options.max_restarts;
+        // In an elastic job, the agents restart single ranks instead.
+        let most = if self.options.elastic.is_some() { 0 } else { self.options.max_restarts };
         let mut restarts = 0;
         loop {
             let Err(failure) = Attempt::run(self, &outlets, signals, restarts).await else {

@@ -1,13 +1,13 @@
-//! The socket on which an agent hears its ranks' accusations.
+//! The socket on which an agent hears its ranks' notes.
 
-use super::accusation::{AGENT_VARIABLE, Accusation, Address};
+use super::notes::{AGENT_VARIABLE, Address, Datagram, Note};
 use std::{
     io,
     os::{linux::net::SocketAddrExt, unix::net},
 };
 use tokio::net::UnixDatagram;
 
-const MAX_ACCUSATION_BYTES: usize = 2048;
+const MAX_NOTE_BYTES: usize = 4096;
 
 pub(super) struct Witness {
     socket: UnixDatagram,
@@ -37,24 +37,26 @@ impl Witness {
         (AGENT_VARIABLE, serde_json::to_string(&address).expect("an address can be encoded"))
     }
 
-    pub async fn next(&self) -> io::Result<Accusation> {
-        let mut bytes = [0; MAX_ACCUSATION_BYTES];
+    /// Returns a rank and its note.
+    pub async fn next(&self) -> io::Result<(usize, Note)> {
+        let mut bytes = [0; MAX_NOTE_BYTES];
         loop {
             let len = self.socket.recv(&mut bytes).await?;
-            if let Some(accusation) = self.check(&bytes[..len]) {
-                return Ok(accusation);
+            if let Some(note) = self.check(&bytes[..len]) {
+                return Ok(note);
             }
         }
     }
 
-    /// The next accusation that has already come.
-    pub fn next_now(&self) -> Option<Accusation> {
-        let mut bytes = [0; MAX_ACCUSATION_BYTES];
+    /// The next note that has already come.
+    pub fn next_now(&self) -> Option<(usize, Note)> {
+        let mut bytes = [0; MAX_NOTE_BYTES];
         let len = self.direct.recv(&mut bytes).ok()?;
         self.check(&bytes[..len])
     }
 
-    fn check(&self, bytes: &[u8]) -> Option<Accusation> {
-        serde_json::from_slice(bytes).ok().filter(|heard: &Accusation| heard.secret == self.secret)
+    fn check(&self, bytes: &[u8]) -> Option<(usize, Note)> {
+        let Datagram { secret, from, note } = serde_json::from_slice(bytes).ok()?;
+        (secret == self.secret).then_some((from, note))
     }
 }
