@@ -2,26 +2,30 @@
 
 use crate::{
     call::Call,
-    group::{Group, exception},
+    errors::exception,
+    group::Group,
     interrupt::{self, TICK},
     join::join,
     memory::RawStream,
     queue::Queue,
-    request::Request,
+    request::{Request, wire_format},
     step::Step,
 };
 use pyo3::prelude::*;
 use std::{
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex, OnceLock, PoisonError},
     time::{Duration, Instant},
 };
 use tierce::{
-    HeterParallelContext, Options,
-    binding::{self, Class, CompletionQueue},
+    HeterParallelContext, Options, Stream,
+    binding::{self, Class, CompletionQueue, RawOp},
 };
 
 /// How long closing waits for sends that no receive has matched.
 const SEND_GRACE: Duration = Duration::from_secs(10);
+
+/// A link's sender, its receiver, its bytes, and the seconds for which they were on their way.
+type Link = (usize, usize, u64, f64);
 
 #[pyclass(frozen, module = "tierce._native")]
 pub struct Context(Arc<Group>);
@@ -30,10 +34,28 @@ impl Context {
     fn around(
         context: HeterParallelContext,
         queue: Arc<CompletionQueue>,
-        postscript: String,
+        members: Vec<usize>,
     ) -> Self {
-        let context = Mutex::new(Some(Arc::new(context)));
-        Self(Arc::new(Group { context, queue, postscript, orphans: Arc::default() }))
+        Self::of(Some(context), queue, members, "the process group has been destroyed")
+    }
+
+    fn of(
+        context: Option<HeterParallelContext>,
+        queue: Arc<CompletionQueue>,
+        members: Vec<usize>,
+        absence: &'static str,
+    ) -> Self {
+        let context = Mutex::new(context.map(Arc::new));
+        let wire = OnceLock::new();
+        Self(Arc::new(Group { context, queue, members, wire, absence, orphans: Arc::default() }))
+    }
+
+    fn op(&self, step: &Step, timeout: Option<Duration>, stream: Option<&Stream>) -> RawOp {
+        let mut op = step.op(timeout, stream);
+        if let Some(&wire) = self.0.wire.get() {
+            op.set_wire(wire);
+        }
+        op
     }
 }
 
@@ -47,15 +69,15 @@ impl Context {
         size: usize,
         timeout: Option<Duration>,
         queue: &Queue,
-        postscript: String,
+        members: Vec<usize>,
     ) -> PyResult<Self> {
         let mut options = Options::default();
         options.timeout = timeout;
         let joined = join(store, rank, size, options)?;
-        let context = joined.map_err(|error| exception(store.py(), &error, &postscript))?;
+        let context = joined.map_err(|error| exception(store.py(), &error, &members))?;
         interrupt::count_presses();
         context.on_long_wait(interrupt::hook);
-        Ok(Self::around(context, queue.0.clone(), postscript))
+        Ok(Self::around(context, queue.0.clone(), members))
     }
 
     /// A context of these ranks of this one, on the same links and threads. Only they call it.
@@ -65,11 +87,53 @@ impl Context {
         py: Python,
         ranks: Vec<usize>,
         timeout: Option<Duration>,
-        postscript: String,
+        members: Vec<usize>,
     ) -> PyResult<Self> {
         let joined = self.0.detached(py, |parent| Ok(binding::group(parent, &ranks, timeout)))?;
-        let context = joined.map_err(|error| exception(py, &error, &postscript))?;
-        Ok(Self::around(context, self.0.queue.clone(), postscript))
+        let context = joined.map_err(|error| exception(py, &error, &members))?;
+        Ok(Self::around(context, self.0.queue.clone(), members))
+    }
+
+    /// A context of the ranks that are not `excluded`, on the same links and threads. Only they call it.
+    fn shrink(&self, py: Python, excluded: Vec<usize>, members: Vec<usize>) -> PyResult<Self> {
+        let context = self.0.detached(py, |parent| binding::shrink_without(parent, &excluded))?;
+        Ok(Self::around(context, self.0.queue.clone(), members))
+    }
+
+    /// Stands in for the context of a group that has yet to be reconfigured. It refuses every call.
+    #[staticmethod]
+    fn unjoined(queue: &Queue) -> Self {
+        let absence = "the process group has no members until it is reconfigured";
+        Self::of(None, queue.0.clone(), Vec::new(), absence)
+    }
+
+    /// Gives all its sums this wire format. Only the first call has an effect.
+    fn set_wire(&self, name: &str) -> PyResult<()> {
+        let _ = self.0.wire.set(wire_format(name)?);
+        Ok(())
+    }
+
+    fn sites(&self) -> PyResult<Vec<usize>> {
+        self.0.open().map(|context| context.sites())
+    }
+
+    /// Returns each rank's delay in seconds, the links, and the ranks that did not answer.
+    fn stats(&self, py: Python) -> PyResult<(Vec<f64>, Vec<Link>, Vec<usize>)> {
+        let stats = self.0.detached(py, binding::stats)?;
+        let delays = stats.delays.iter().map(Duration::as_secs_f64).collect();
+        let links = stats.links.iter();
+        let links =
+            links.map(|link| (link.sender, link.receiver, link.bytes, link.busy.as_secs_f64()));
+        Ok((delays, links.collect(), stats.silent))
+    }
+
+    /// Raises the group's failure, if it has failed.
+    fn check(&self, py: Python) -> PyResult<()> {
+        self.0.detached(py, |context| context.check("this step"))
+    }
+
+    fn timeout(&self) -> PyResult<Duration> {
+        self.0.open().map(|context| context.timeout())
     }
 
     fn set_timeout(&self, timeout: Duration) -> PyResult<()> {
@@ -79,7 +143,7 @@ impl Context {
     /// Makes a call on host memory, on this thread.
     #[pyo3(signature = (step, timeout=None))]
     fn run(&self, py: Python, step: Step, timeout: Option<Duration>) -> PyResult<()> {
-        let op = step.op(timeout, None);
+        let op = self.op(&step, timeout, None);
         self.0.detached(py, |context| op.run(context)).map(drop)
     }
 
@@ -95,7 +159,7 @@ impl Context {
         let context = self.0.open()?;
         let stream = stream.map(RawStream::open).transpose();
         let stream = stream.map_err(|error| self.0.exception(py, &error))?;
-        let op = step.op(timeout, stream.as_ref());
+        let op = self.op(&step, timeout, stream.as_ref());
         let is_on_gpu = stream.is_some();
         // A launch can wait for the driver's lock.
         let request = if is_on_gpu { py.detach(|| op.start(&context)) } else { op.start(&context) };
@@ -111,7 +175,7 @@ impl Context {
         stream: RawStream,
     ) -> PyResult<()> {
         let stream = stream.open().map_err(|error| self.0.exception(py, &error))?;
-        let op = step.op(timeout, Some(&stream));
+        let op = self.op(&step, timeout, Some(&stream));
         self.0.detached(py, |context| op.capture(context))
     }
 

@@ -1,10 +1,13 @@
 //! What a process group's context and its calls share.
 
-use crate::{DistBackendError, interrupt};
+use crate::{
+    errors::{exception, local_error},
+    interrupt,
+};
 use pyo3::prelude::*;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use tierce::{
-    Error, HeterParallelContext, Result,
+    Error, HeterParallelContext, Result, Wire,
     binding::{self, Class, CompletionQueue},
 };
 
@@ -15,15 +18,13 @@ pub struct Group {
     /// `None` once it is closed.
     pub context: Mutex<Option<Arc<HeterParallelContext>>>,
     pub queue: Arc<CompletionQueue>,
-    /// Ends each error's text, to say which group's ranks it names.
-    pub postscript: String,
+    /// Its ranks in the world, or none for the world itself.
+    pub members: Vec<usize>,
+    /// The format of its sums, if not that of the variables.
+    pub wire: OnceLock<Wire>,
+    /// The error of a call that finds no context.
+    pub absence: &'static str,
     pub orphans: Orphans,
-}
-
-pub fn exception(py: Python, error: &Error, postscript: &str) -> PyErr {
-    let text = error.to_string().replace("(TIERCE_TIMEOUT)", "(the timeout of the group or call)");
-    let exception = DistBackendError::new_err(text + postscript);
-    exception.value(py).setattr("ranks", error.ranks()).err().unwrap_or(exception)
 }
 
 impl Group {
@@ -34,10 +35,10 @@ impl Group {
     pub fn open(&self) -> PyResult<Arc<HeterParallelContext>> {
         if interrupt::is_handling() {
             let problem = "a handler of Ctrl-C cannot make a call while another one waits";
-            return Err(DistBackendError::new_err(problem));
+            return Err(local_error(problem));
         }
         let context = self.slot().clone();
-        context.ok_or_else(|| DistBackendError::new_err("the process group has been destroyed"))
+        context.ok_or_else(|| local_error(self.absence))
     }
 
     /// Runs `work` without the interpreter's lock.
@@ -66,7 +67,7 @@ impl Group {
     }
 
     pub fn exception(&self, py: Python, error: &Error) -> PyErr {
-        exception(py, error, &self.postscript)
+        exception(py, error, &self.members)
     }
 
     /// A wait that a signal's handler ends leaves the ranks out of step, so it ends the group too.

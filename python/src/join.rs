@@ -1,6 +1,6 @@
 //! Joins on another thread, so that Python's can serve the store and see Ctrl-C.
 
-use crate::{DistBackendError, interrupt::TICK};
+use crate::{errors::local_error, interrupt::TICK};
 use pyo3::prelude::*;
 use std::{
     error::Error,
@@ -8,7 +8,10 @@ use std::{
     thread,
     time::Duration,
 };
-use tierce::{HeterParallelContext, Options, Result, Store, binding::from_store_at};
+use tierce::{
+    HeterParallelContext, Options, Result, Store,
+    binding::{self, from_store_at},
+};
 
 enum Event {
     Set(String, Vec<u8>),
@@ -55,8 +58,15 @@ pub fn join(
             Ok(Event::Joined(joined)) => return Ok(*joined),
             Err(RecvTimeoutError::Timeout) => py.check_signals()?,
             Err(RecvTimeoutError::Disconnected) => {
-                return Err(DistBackendError::new_err("the thread that joins has died"));
+                return Err(local_error("the thread that joins has died"));
             }
         }
     }
+}
+
+/// The address at which others reach this process, if the variables give one.
+#[pyfunction]
+pub fn chosen_address() -> PyResult<Option<String>> {
+    let address = binding::chosen_address().map_err(|error| local_error(error.to_string()))?;
+    Ok(address.map(|address| address.to_string()))
 }

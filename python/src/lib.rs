@@ -2,6 +2,7 @@
 
 mod call;
 mod context;
+mod errors;
 mod group;
 mod interrupt;
 mod join;
@@ -11,12 +12,11 @@ mod request;
 mod step;
 mod tensor;
 
-pyo3::import_exception!(torch.distributed, DistBackendError);
-
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
     use super::{
-        call::Call, context::Context, memory::PrivateStream, queue::Queue, request::Request,
+        call::Call, context::Context, join::chosen_address, memory::PrivateStream, queue::Queue,
+        request::Request,
     };
 }

@@ -1,7 +1,7 @@
 //! A tensor's memory as a buffer, and PyTorch's streams.
 #![allow(unsafe_code)]
 
-use crate::DistBackendError;
+use crate::errors::local_error;
 use pyo3::prelude::*;
 use std::{
     collections::BTreeMap,
@@ -62,7 +62,7 @@ impl PrivateStream {
     #[new]
     fn new(py: Python, ordinal: usize) -> PyResult<Self> {
         let stream = py.detach(|| Stream::new(&device(ordinal)?));
-        stream.map(Self).map_err(|error| DistBackendError::new_err(error.to_string()))
+        stream.map(Self).map_err(|error| local_error(error.to_string()))
     }
 
     fn handle(&self) -> usize {
@@ -71,7 +71,6 @@ impl PrivateStream {
 
     /// Unlike PyTorch's, it disturbs no capture on another thread.
     fn synchronize(&self, py: Python) -> PyResult<()> {
-        py.detach(|| self.0.synchronize())
-            .map_err(|error| DistBackendError::new_err(error.to_string()))
+        py.detach(|| self.0.synchronize()).map_err(|error| local_error(error.to_string()))
     }
 }

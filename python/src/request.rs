@@ -2,7 +2,7 @@
 
 use pyo3::{exceptions::PyValueError, prelude::*};
 use tierce::{
-    ReduceOp, Reduction,
+    ReduceOp, Reduction, Wire,
     binding::{Collective, DType, Kind},
 };
 
@@ -97,6 +97,11 @@ fn reduction(name: &str) -> PyResult<Reduction> {
         _ => return Err(unknown("operation", name)),
     };
     Ok(op.into())
+}
+
+pub fn wire_format(name: &str) -> PyResult<Wire> {
+    let mut wires = [Wire::Exact, Wire::Bf16, Wire::Int8, Wire::Int8All].into_iter();
+    wires.find(|wire| wire.to_string() == name).ok_or_else(|| unknown("wire format", name))
 }
 
 pub const TYPES: [(&str, DType); 12] = [

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from conftest import DEADLINE
 from test_programs import free_port
-
 from tierce._rendezvous import _host_of
 
 # In the first try, the worker of agent b fails or loses its machine. Only one agent counts a restart.

@@ -4,7 +4,11 @@
 //! its memory is only ever seen as bytes here, and only an output is ever borrowed mutably.
 #![allow(unsafe_code)]
 
-pub use super::store::from_store_at;
+pub use super::{
+    exclusion::shrink_without,
+    stats::{LinkStats, Stats, stats},
+    store::from_store_at,
+};
 pub use crate::{
     element::DType,
     engine::{CompletionQueue, Request},
@@ -13,14 +17,14 @@ pub use crate::{
 
 use super::context::HeterParallelContext;
 use crate::{
-    bootstrap::Environment,
+    bootstrap::{Environment, Options},
     cuda::{DeviceSlice, Stream},
-    element::Bytes,
+    element::{Bytes, Wire},
     engine::{OwnedOp, Started},
     error::Result,
     op::{Buffers, Op, Operand},
 };
-use std::{ptr::NonNull, slice, time::Duration};
+use std::{net::IpAddr, ptr::NonNull, slice, time::Duration};
 
 /// Elements of one type, on the host or on a GPU.
 pub struct RawBuffer {
@@ -93,6 +97,17 @@ impl OwnedOp for RawOp {
 }
 
 impl RawOp {
+    /// Gives a reduction this wire format in place of its context's. Other calls have none.
+    #[inline]
+    pub fn set_wire(&mut self, wire: Wire) {
+        if let Kind::AllReduce(reduction)
+        | Kind::Reduce { reduction, .. }
+        | Kind::ReduceScatter(reduction) = &mut self.kind
+        {
+            reduction.wire = Some(wire);
+        }
+    }
+
     /// Makes the call on this thread. A receive returns its sender.
     pub fn run(mut self, context: &HeterParallelContext) -> Result<Option<usize>> {
         context.inner.run(self.op())
@@ -118,6 +133,12 @@ pub fn group(
     timeout: Option<Duration>,
 ) -> Result<HeterParallelContext> {
     parent.group_with(ranks, Environment::of_process().call_timeout(timeout)?)
+}
+
+/// The address at which others reach this process, if `TIERCE_ADDRESS` or `TIERCE_IFACE` gives one.
+pub fn chosen_address() -> Result<Option<IpAddr>> {
+    let settings = Environment::of_process().settings(Options::default())?;
+    Ok(settings.address.or(settings.cards.first().copied()))
 }
 
 /// Whether a started call of one of these classes has yet to end.

@@ -111,16 +111,21 @@ impl HeterParallelContext {
         &self.parent_ranks
     }
 
-    fn processes(&self, ranks: &[usize]) -> Vec<ProcessId> {
+    pub(super) fn processes(&self, ranks: &[usize]) -> Vec<ProcessId> {
         ranks.iter().map(|&rank| self.inner.membership().members()[rank]).collect()
     }
 
-    fn fates(&self) -> Vec<Fate> {
+    pub(super) fn fates(&self) -> Vec<Fate> {
         let membership = self.inner.membership();
         membership.members().iter().map(|&process| membership.job.fate(process)).collect()
     }
 
-    fn derive(&self, ranks: Vec<usize>, lineage: Lineage, timeout: Duration) -> Result<Self> {
+    pub(super) fn derive(
+        &self,
+        ranks: Vec<usize>,
+        lineage: Lineage,
+        timeout: Duration,
+    ) -> Result<Self> {
         let parent = &self.inner;
         let engine = parent.engine().clone();
         let members = self.processes(&ranks).into();

@@ -7,6 +7,7 @@ mod context;
 mod derived;
 #[doc(hidden)]
 pub mod diagnosis;
+mod exclusion;
 mod faults;
 mod joining;
 mod lineage;
@@ -16,6 +17,7 @@ mod owned;
 mod pending;
 mod scope;
 mod started_calls;
+mod stats;
 mod store;
 mod streams;
 

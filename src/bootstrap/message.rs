@@ -5,6 +5,7 @@ use super::machine::Machine;
 use crate::{
     error::{Error, ErrorKind},
     net::set_zone,
+    observe::Figures,
     topology::{Endpoint, ProcessId, Rank},
 };
 use serde::{Deserialize, Serialize};
@@ -38,6 +39,8 @@ pub(crate) enum Purpose {
     Inquiry,
     /// Only tests whether the other process is still in the job.
     Ping,
+    /// Asks for the other process's waits and traffic.
+    Figures,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -80,6 +83,7 @@ pub(crate) enum Reply {
     /// The job that holds this port is ending, or the called process is not its rank 0.
     Later,
     Refused(Refusal),
+    Figures(Figures),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -2,6 +2,7 @@
 
 use super::{message::AbortRecord, watch::Watch};
 use crate::{
+    observe::Figures,
     topology::{ContextId, ProcessId},
     transport::FlowNews,
 };
@@ -23,4 +24,6 @@ pub(super) enum Command {
     WarnOfCall(ContextId, u64, Duration),
     /// Logs this warning about a message, and what its peer is waiting for.
     WarnOfMessage(ContextId, String, Option<ProcessId>),
+    /// Sends the figures of this process, and of those among these others that answer.
+    Census(Vec<ProcessId>, Sender<(ProcessId, Figures)>),
 }

@@ -141,13 +141,24 @@ impl Dialler {
 
     /// What `peer` is waiting for, if it answers soon and is waiting at all.
     pub async fn inquire(&self, peer: ProcessId) -> Option<String> {
-        let hello = self.hello(Purpose::Inquiry);
-        let address =
-            Some(self.entry(peer).card_for(self.own(), 0)).filter(|_| self.may_reach(peer))?.into();
-        match timeout(Duration::from_secs(1), self.token.ask(&address, &hello)).await {
-            Ok(Ok((_, Reply::Waiting(waits)))) => waits,
+        match self.ask_once(peer, Purpose::Inquiry, Duration::from_secs(1)).await? {
+            Reply::Waiting(waits) => waits,
             _ => None,
         }
+    }
+
+    /// Calls `peer` once, and returns its reply if that comes within `limit`.
+    pub async fn ask_once(
+        &self,
+        peer: ProcessId,
+        purpose: Purpose,
+        limit: Duration,
+    ) -> Option<Reply> {
+        let hello = self.hello(purpose);
+        let address =
+            Some(self.entry(peer).card_for(self.own(), 0)).filter(|_| self.may_reach(peer))?.into();
+        let (_, reply) = timeout(limit, self.token.ask(&address, &hello)).await.ok()?.ok()?;
+        Some(reply)
     }
 
     async fn connect(&self, routes: &[Route]) -> Result<(Socket, Route), Dialled> {

@@ -1,6 +1,7 @@
 //! Runs the protocol over real sockets and a real clock, and passes on what concerns the links.
 
 use super::{
+    census,
     command::Command,
     connections::Connections,
     diagnosis::{absentees, charge},
@@ -246,6 +247,11 @@ impl Driver {
             Command::WarnOfMessage(context, warning, peer) => {
                 self.warn(context, warning, peer.into_iter().collect());
             }
+            Command::Census(others, answers) => {
+                let own = census::own_figures(&self.shared, self.watches.values());
+                let _ = answers.send((self.me, own));
+                tokio::spawn(census::ask(self.dialler.clone(), others, answers));
+            }
         }
     }
 
@@ -344,6 +350,10 @@ impl Driver {
             }
             Purpose::Inquiry => {
                 socket.send_now(&Reply::Waiting(inquiry::own_waits(self.watches.values())))
+            }
+            Purpose::Figures => {
+                let own = census::own_figures(&self.shared, self.watches.values());
+                tokio::spawn(census::answer(socket, own));
             }
             Purpose::Ping => socket.send_now(&Reply::Welcome),
         }

@@ -1,7 +1,7 @@
 //! A context's standing in its job: which calls have begun, who has left, and whether it has failed.
 
 use super::{
-    Job,
+    Job, census,
     command::Command,
     diagnosis::diagnose,
     message::{Cause, Loss},
@@ -9,14 +9,17 @@ use super::{
 };
 use crate::{
     error::Result,
+    observe::Figures,
     op::{Fault, Signature, Trouble},
     topology::{ContextId, ProcessId, Rank},
     transport::Group,
 };
 use std::{
+    collections::HashMap,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
+        mpsc,
     },
     time::{Duration, Instant},
 };
@@ -163,6 +166,23 @@ impl Membership {
     pub(crate) fn note_waiting_message(&self, Awaited { title, peer }: Awaited, seen: Instant) {
         let peer = peer.map(|peer| self.members()[peer.0]);
         self.watch.state().waiting_message = Some(WaitingMessage { title, peer, seen });
+    }
+
+    /// Counts time in which a collective has made no progress.
+    pub(crate) fn note_wait(&self, idle: Duration) {
+        self.watch.waited_nanos.fetch_add(idle.as_nanos() as u64, Relaxed);
+    }
+
+    /// The figures of each member that answers in time. A job of one process has none.
+    pub(crate) fn take_census(&self) -> HashMap<ProcessId, Figures> {
+        let is_asked =
+            |process: &ProcessId| *process != self.job.me() && !self.job.is_gone(*process);
+        let others = self.members().iter().copied().filter(is_asked).collect();
+        let (sender, answers) = mpsc::channel();
+        self.job.shared.tell(Command::Census(others, sender));
+        let deadline = Instant::now() + census::LIMIT;
+        let next = || answers.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok();
+        std::iter::from_fn(next).collect()
     }
 
     pub(crate) fn warn_of_call(&self, call: u64, idle: Duration) {

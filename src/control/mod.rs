@@ -3,6 +3,7 @@
 //! `protocol` decides, and does no I/O. `driver` runs it on the control thread, which never waits
 //! for a caller, a file or the log.
 
+mod census;
 mod command;
 mod connections;
 mod diagnosis;

@@ -26,6 +26,8 @@ pub(super) struct Watch {
     pub fails_from: AtomicU64,
     pub is_aborted: AtomicBool,
     pub slept: AtomicBool,
+    /// How long its collectives have waited for other ranks, the join left out.
+    pub waited_nanos: AtomicU64,
     state: Mutex<State>,
 }
 
@@ -64,6 +66,7 @@ impl Watch {
             fails_from: AtomicU64::new(u64::MAX),
             is_aborted: AtomicBool::new(false),
             slept: AtomicBool::new(false),
+            waited_nanos: AtomicU64::new(0),
             state: Mutex::default(),
         }
     }

@@ -102,12 +102,10 @@ impl Communicator {
             self.estimator.observe(&self.topology, &call.estimates, task);
         }
         if let Some(start) = start {
-            self.membership.span(
-                "calls",
-                signature.name(),
-                &channel.signature.describe(true),
-                start,
-            );
+            // All contexts share the timeline, so it has the job's numbers for ranks.
+            let members = self.membership.members();
+            let shown = channel.signature.renumbered(|rank| Some(members.get(rank)?.0));
+            self.membership.span("calls", signature.name(), &shown.describe(true), start);
         }
         outcome
     }

@@ -278,10 +278,12 @@ impl Communicator {
         let meters = &self.membership.group.meters;
         let span = |title, peer: Rank, Label { tag, bytes, .. }| {
             if let Some(start) = summary.start {
+                // All contexts share the timeline, so it has the job's numbers for ranks.
+                let process = self.membership.members()[peer.0].0;
                 self.membership.span(
                     "messages",
                     title,
-                    &format!("{bytes} bytes, tag {tag}, {peer}"),
+                    &format!("{bytes} bytes, tag {tag}, rank {process}"),
                     start,
                 );
             }

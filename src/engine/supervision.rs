@@ -119,6 +119,10 @@ impl Supervisor {
         for peer in peers.clone() {
             membership.group.meters[peer.0].waited_nanos.add(look.newly_idle.as_nanos() as usize);
         }
+        // A late start says nothing about a rank's speed.
+        if channel.signature.number > 0 {
+            membership.note_wait(look.newly_idle);
+        }
         if !self.is_long(&look, pace) {
             return Ok(());
         }

@@ -15,7 +15,7 @@ use std::{io, sync::Arc};
 
 const MAGIC: [u8; 6] = *b"tierce";
 /// Covers the control messages, the frames, the shared memory and the rule that cuts chunks.
-const VERSION: u16 = 6;
+const VERSION: u16 = 7;
 /// Every version's greeting starts with so many bytes, laid out alike.
 const COMMON_BYTES: usize = 24;
 /// The listener's Noise message holds its greeting, which nothing else would vouch for.

@@ -107,6 +107,13 @@ impl Signature {
         self.with(LENGTHS, lengths.fold(1, mix) >> (usize::BITS - LENGTHS.1 + 1))
     }
 
+    /// The same call, with its root in another numbering. A root that has no number there is kept.
+    pub(crate) fn renumbered(self, number_of: impl Fn(usize) -> Option<usize>) -> Self {
+        let Some(root) = self.get(ROOT).and_then(number_of) else { return self };
+        let Field(shift, bits) = ROOT;
+        Self { codes: self.codes & !(((1 << bits) - 1) << shift), ..self }.with(ROOT, root)
+    }
+
     pub(crate) fn refused(self) -> Self {
         self.with(REFUSED, 0)
     }

@@ -8,6 +8,7 @@ use super::{
 };
 use crate::{
     net::{ByteStream, DataStream, LinkError},
+    observe::Traffic,
     topology::ProcessId,
 };
 use std::{
@@ -118,6 +119,12 @@ impl Links {
     /// The bytes a second at which it carried those, if they are enough.
     pub(crate) fn take_rate(&self, peer: ProcessId, least_bytes: u64) -> Option<f64> {
         self.with_tcp(peer, |link| link.link.sender.writer.take_rate(least_bytes))?
+    }
+
+    /// Each process to which there is a TCP link, and what that link has delivered to it.
+    pub(crate) fn traffic(&self) -> Vec<(usize, Traffic)> {
+        let total = |peer| self.with_tcp(peer, |link| link.link.sender.writer.total_traffic());
+        (0..self.peers.len()).filter_map(|peer| Some((peer, total(ProcessId(peer))?))).collect()
     }
 
     /// How many TCP connections carry data to `peer`.

@@ -7,7 +7,24 @@ never fail, and they leave the rest of the package to be loaded with the first p
 """
 
 import contextlib
-from typing import Any
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._stats import stats as stats
+    from ._subgroups import new_group as new_group
+    from ._subgroups import site_group as site_group
+    from ._subgroups import sites as sites
+    from ._torchft import ProcessGroupTierce as ProcessGroupTierce
+
+# Each public name, and the module that is loaded when it is first used.
+_EXPORTS = {
+    "ProcessGroupTierce": "._torchft",
+    "new_group": "._subgroups",
+    "site_group": "._subgroups",
+    "sites": "._subgroups",
+    "stats": "._stats",
+}
 
 
 def _make_backend(place: Any) -> Any:
@@ -17,17 +34,25 @@ def _make_backend(place: Any) -> Any:
     return Backend(open_group(place))
 
 
+def _make_reconfigurable(place: Any) -> Any:
+    from ._reconfigure import ReconfigurableGroup
+
+    return ReconfigurableGroup(place)
+
+
 def _register() -> None:
     from . import _compat
 
-    _compat.register(_make_backend)
+    _compat.register(_make_backend, _make_reconfigurable)
 
 
 def _autoload() -> None:
     """The entry point that `import torch` calls. Loading it has already registered the backend."""
 
 
-def __getattr__(name: str) -> str:
+def __getattr__(name: str) -> Any:
+    if name in _EXPORTS:
+        return getattr(importlib.import_module(_EXPORTS[name], __name__), name)
     if name != "__version__":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from importlib.metadata import version

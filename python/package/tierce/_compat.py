@@ -25,9 +25,12 @@ from torch.futures import Future
 from ._options import NO_TIMEOUT, Options
 
 TensorFuture = Future[list[Tensor]]
+Maker = Callable[[Any], Any]
 
 _VERSION = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
 _HAS_BACKEND_CLASS = _VERSION >= (2, 14)
+# The recorder sees only calls that pass the dispatcher, which an adapter's do not.
+HAS_FLIGHT_RECORDER = _VERSION >= (2, 16)
 
 
 class _Backend(Protocol):
@@ -67,9 +70,9 @@ class _Plugins(dict[str, Any]):
         return [name for name in self if name != "TIERCE"]
 
 
-def register(make: Callable[[Any], Any]) -> None:
-    """`make` joins the group that PyTorch describes to it."""
-    create = functools.partial(_create, make)
+def register(make: Maker, make_reconfigurable: Maker) -> None:
+    """`make` gives a backend for the group that PyTorch describes, and the other a whole group."""
+    create = functools.partial(_create, make, make_reconfigurable)
     dist.Backend.register_backend("tierce", create, extended_api=True, devices=["cpu", "cuda"])
     if not _HAS_BACKEND_CLASS:
         dist.Backend._plugins = _Plugins(dist.Backend._plugins.items())
@@ -85,10 +88,14 @@ def _mixed_backends() -> str | None:
     return str(config)
 
 
-def _create(make: Callable[[Any], Any], place: Any, options: object = None) -> Any:
+def _create(make: Maker, make_reconfigurable: Maker, place: Any, options: object = None) -> Any:
     """Joins a group, and returns a backend or an adapter for it, as this version needs."""
     if _VERSION < (2, 7):
         raise _too_old("tierce", "2.7")
+    if getattr(place, "enable_reconfigure", False):
+        if mixed := _mixed_backends():
+            raise ValueError(f'the group "{mixed}" cannot be reconfigured: use tierce alone')
+        return make_reconfigurable(place)
     if _VERSION >= (2, 16):
         return make(place)
     wants_checks = c10d.get_debug_level() == c10d.DebugLevel.DETAIL
@@ -114,6 +121,8 @@ if TYPE_CHECKING or _HAS_BACKEND_CLASS:
         # On 2.14 and 2.15, reading the inherited properties recurses without end.
         supports_coalescing = False
         supports_splitting = True
+        supports_shrinking = True
+        supports_reconfigure = False
 
         @property
         def options(self) -> Any:
@@ -149,7 +158,7 @@ def check_receive_from_any_rank() -> None:
         raise _too_old("recv from any rank, in a group with another backend,", "2.16")
 
 
-class _BlockingWork(dist.Work):
+class BlockingWork(dist.Work):
     """What the adapter returns for a blocking call, where a backend returns `None`."""
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -237,6 +246,7 @@ class ProcessGroup(dist.ProcessGroup):
     supports_coalescing = False
     # Before this method came, `split_group` could make only NCCL's groups.
     supports_splitting = hasattr(dist.ProcessGroup, "split_group")
+    supports_shrinking = True
     options = None
 
     def __init__(self, backend: Any, place: Any) -> None:
@@ -247,7 +257,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._store = place.store
         self._name = place.group_id
         self._description = ""
-        self._blocking_work = _BlockingWork()
+        self._blocking_work = BlockingWork()
         if _HAS_BACKEND_CLASS:
             # The methods that are not overridden here then find it.
             self._set_default_backend(self.BackendType.CUSTOM)
@@ -311,6 +321,9 @@ class ProcessGroup(dist.ProcessGroup):
         group = ProcessGroup(backend, place)
         group._set_group_desc(group_desc or f"{self._description}:split")
         return group
+
+    def shrink(self, ranks_to_exclude: list[int], shrink_flags: int, options: Any) -> Any:
+        return self._backend.shrink(ranks_to_exclude, shrink_flags, options)
 
     def eager_connect_single_device(self, device: torch.device) -> None:
         """PyTorch calls it if it is given a `device_id`. The group has already been joined."""

@@ -46,6 +46,9 @@ class PlainMessage(dist.Work):
     def get_future(self) -> Future[list[Tensor]]:
         return self._as_work().get_future()
 
+    def get_future_result(self) -> Future[int]:
+        return self._as_work().get_future_result()
+
     def _as_work(self) -> Work:
         if self._work is None:
             group, name, call, results = self._parts

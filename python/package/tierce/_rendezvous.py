@@ -8,13 +8,14 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
+from ._errors import backend_error
 from ._native import Context, Queue, Request
 
 # Earlier releases use these keys too. So their ranks meet ours, and are refused in words.
 _SUFFIX = "/0"
 
 
-def _host_of(store: Store) -> str | None:
+def host_of(store: Store) -> str | None:
     """The host that the user gave for the store, in `MASTER_ADDR` or in a `tcp://` address."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
@@ -28,9 +29,10 @@ class _Store:
     killed rank 0 does leave its key, and the library then reads it until a new one replaces it.
     """
 
-    def __init__(self, store: Store) -> None:
-        self.host = _host_of(store)
+    def __init__(self, store: Store, members: list[int]) -> None:
+        self.host = host_of(store)
         self._store = store
+        self._members = members
         self._published: list[str] = []
         self._seen: dict[str, bytes] = {}
 
@@ -48,9 +50,11 @@ class _Store:
                     return self._seen[key]
                 waited = time.monotonic() - start
                 if waited > timeout.total_seconds():
-                    raise dist.DistBackendError(
+                    raise backend_error(
                         f"joining timed out after {timeout} (the timeout of the group): "
-                        "missing rank 0, which never joined"
+                        "missing rank 0, which never joined",
+                        [0],
+                        self._members,
                     )
                 time.sleep(min(0.001 + waited / 16, 0.1))
         self._seen[key] = self._store.get(key)
@@ -69,21 +73,14 @@ def _uses_variable(timeout: timedelta) -> bool:
     return is_default and bool(os.environ.get("TIERCE_TIMEOUT", "").strip())
 
 
-def _postscript(members: list[int]) -> str:
-    if members == list(range(len(members))):
-        return ""
-    shown = ", ".join(map(str, members[:16])) + (", …" if len(members) > 16 else "")
-    return f" [in the group whose ranks 0 to {len(members) - 1} are the world's {shown}]"
-
-
 def join(
     store: Store, rank: int, size: int, timeout: timedelta, members: list[int], queue: Queue
 ) -> Context:
     """Forms a job. `members` are the group's ranks in the world, or none for the world itself."""
-    adapter = _Store(store)
+    adapter = _Store(store, members)
     chosen = None if _uses_variable(timeout) else timeout
     try:
-        context = Context(adapter, rank, size, chosen, queue, _postscript(members))
+        context = Context(adapter, rank, size, chosen, queue, members)
     finally:
         adapter.withdraw()
     # Nobody may get on to a later group while the key is there.
@@ -93,4 +90,4 @@ def join(
 
 def derive(parent: Context, ranks: list[int], timeout: timedelta, members: list[int]) -> Context:
     """Joins the group of these `ranks` of `parent`, which are the world's `members`."""
-    return parent.group(ranks, None if _uses_variable(timeout) else timeout, _postscript(members))
+    return parent.group(ranks, None if _uses_variable(timeout) else timeout, members)

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ._errors import backend_error
 from ._plan import Refusal, capturing
 
 
@@ -20,7 +21,7 @@ def check(tensor: Tensor, op: dist.ReduceOp) -> None:
 def all_reduce(
     tensor: Tensor,
     op: dist.ReduceOp,
-    size: int,
+    members: Sequence[int],
     all_gather: Callable[[Sequence[Tensor], Tensor], None],
 ) -> None:
     def gathered(own: Tensor, rows: Sequence[int]) -> Tensor:
@@ -28,15 +29,18 @@ def all_reduce(
         all_gather(whole.split_with_sizes(rows), own)
         return whole
 
+    size = len(members)
     own = tensor.detach().coalesce()
     indices, values = own.indices().t(), own.values()
     form = hash((own.sparse_dim(), *own.shape))
     header = torch.tensor([[len(values), form]], device="cpu")
     entries, forms = gathered(header, [1] * size).t().tolist()
     if others := [rank for rank, theirs in enumerate(forms) if theirs != form]:
-        raise dist.DistBackendError(
+        raise backend_error(
             f"all_reduce does not match: rank {others[0]} passed a sparse tensor of another "
-            f"shape than {list(own.shape)} with {own.sparse_dim()} sparse dimensions"
+            f"shape than {list(own.shape)} with {own.sparse_dim()} sparse dimensions",
+            others,
+            members,
         )
     indices, values = gathered(indices, entries).t(), gathered(values, entries)
     total = torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True).coalesce()

@@ -11,8 +11,10 @@ from torch.futures import Future
 
 from ._compat import future_of
 from ._completer import Completer
+from ._errors import backend_error
 from ._native import Call, Context
 from ._plan import Plan
+from ._recorder import SUCCESS
 from ._streams import Turn, current_stream, is_capturing, is_from_allocator, on_private_stream, raw
 
 _ZERO = timedelta(0)
@@ -27,6 +29,8 @@ class CallSite:
         self.rank, self.size = rank, size
         # How many collectives have been started, refused ones included.
         self.started = 0
+        # Whether a wait on a GPU blocks the host, so that no stream goes ahead of a call.
+        self.waits_on_host = False
 
 
 class Work(dist.Work):
@@ -52,13 +56,14 @@ class Work(dist.Work):
         self._sender: int | None = None
         self._future: Future[list[Tensor]] | None = None
         self._promise: Future[list[Tensor]] | None = None
+        self._outcome: Future[int] | None = None
         # Once a stream has queued the plan's copies, the end of those.
         self._copied: torch.cuda.Event | None = None
         self._is_captured = not calls and is_capturing(plan)
         if stream is not None and not calls:
             self._queue_copies(stream)
         elif plan.copies:
-            self._watch()
+            self.watch()
 
     def wait(self, timeout: timedelta | None = _ZERO) -> bool:
         """On a GPU, the current stream follows the call, and the host need not wait for its end."""
@@ -73,7 +78,7 @@ class Work(dist.Work):
         elif self._ends_within(limit):
             self._settle()
         else:
-            raise dist.DistBackendError(
+            raise backend_error(
                 f"{self._name} has not ended within the timeout of {limit} given to wait: "
                 "it goes on, and waits for another rank"
             )
@@ -108,7 +113,7 @@ class Work(dist.Work):
         self._settle()
         self.wait()
         if self._sender is None:
-            raise dist.DistBackendError(f"{self._name} has no source rank: it is no receive")
+            raise backend_error(f"{self._name} has no source rank: it is no receive")
         return self._sender
 
     # `dist.recv` asks by this name.
@@ -123,9 +128,40 @@ class Work(dist.Work):
                 self._future = future_of(promise)
                 if not self._completes_on_stream(promise):
                     self._promise = promise
-                    self._watch()
+                    self.watch()
         self._settle_if_ended()
         return self._future
+
+    def get_future_result(self) -> Future[int]:
+        """Gives `SUCCESS` or raises the call's error, once the call has ended, on a GPU too.
+
+        The flight recorder asks this of every call. A thread's wake-up would take longer than most
+        messages do, so theirs is complete only once something has seen their end, as with Gloo.
+        """
+        with self._lock:
+            if self._outcome is None:
+                self._outcome = Future()
+                if self._is_settled:
+                    self._report()
+        if not self._settle_if_ended() and not self._is_message:
+            self.watch()
+        return self._outcome
+
+    def watch(self) -> None:
+        """Has the call settled at its end, even if nothing waits for it."""
+        with self._lock:
+            if not self._calls or self._is_watched:
+                return
+            self._is_watched = True
+        self._group.completer.after(self._calls[-1], self._settle_if_ended)
+
+    def _report(self) -> None:
+        """It runs under the lock, so that the profiler and the recorder know before `wait` returns."""
+        if self._outcome is not None and self._error is None:
+            self._outcome.set_result(SUCCESS)
+        elif self._outcome is not None:
+            # The recorder takes any value from Python for a success, even `COMM_ERROR`.
+            self._outcome.set_exception(self._error)  # type: ignore[arg-type]
 
     def _completes_on_stream(self, promise: Future[list[Tensor]]) -> bool:
         if self._stream is None:
@@ -146,11 +182,6 @@ class Work(dist.Work):
             promise.set_result(self._plan.results)
         return True
 
-    def _watch(self) -> None:
-        if self._calls and not self._is_watched:
-            self._is_watched = True
-            self._group.completer.after(self._calls[-1], self._settle_if_ended)
-
     def _ends_within(self, limit: timedelta | None) -> bool:
         if not self._calls:
             return True
@@ -160,6 +191,8 @@ class Work(dist.Work):
         return self._calls[-1].ends_within(limit)
 
     def _may_go_ahead(self) -> bool:
+        if self._group.waits_on_host:
+            return False
         return bool(self._calls) and not self._is_settled and not is_capturing(self._plan)
 
     def _go_ahead(self, stream: torch.cuda.Stream) -> None:
@@ -195,6 +228,7 @@ class Work(dist.Work):
             if not self._is_settled:
                 self._finish()
                 self._is_settled = True
+                self._report()
             promise, self._promise = self._promise, None
         # This runs users' callbacks, so it holds no lock.
         if promise is not None and self._error is not None:

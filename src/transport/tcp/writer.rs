@@ -10,6 +10,7 @@ use super::{
 };
 use crate::{
     net::{ByteStream, Closed, Statistics},
+    observe::Traffic,
     topology::{CHUNK_BYTES, COALESCED_BYTES},
     transport::frame::BULK_BYTES,
 };
@@ -157,6 +158,17 @@ impl<S: ByteStream> Writer<S> {
     /// How many flows are in use.
     pub fn flow_count(&self) -> usize {
         self.tuner.flows()
+    }
+
+    /// What the flows have delivered since they were opened. The tuner's samples are left alone.
+    pub fn total_traffic(&self) -> Traffic {
+        let mut total = Traffic::default();
+        for statistics in self.flows.iter().map(|flow| flow.stream.statistics()) {
+            total.bytes += statistics.acknowledged_bytes;
+            total.busy = total.busy.max(statistics.busy);
+        }
+        total.busy = total.busy.max(KERNEL_TICK);
+        total
     }
 
     /// The bytes that the link has delivered since its rate was last taken.
