@@ -2,7 +2,7 @@
 
 use crate::{
     context::Context,
-    group::exception,
+    errors::{exception, local_error},
     interrupt::{self, TICK},
     queue::Queue,
 };
@@ -31,13 +31,13 @@ pub fn join_elastic(py: Python, queue: &Queue) -> PyResult<Context> {
         match py.detach(move || outcome.recv_timeout(TICK)) {
             Ok(joined) => break joined,
             Err(RecvTimeoutError::Timeout) => py.check_signals()?,
-            Err(cause) => return Err(crate::DistBackendError::new_err(cause.to_string())),
+            Err(cause) => return Err(local_error(&cause.to_string())),
         }
     };
-    let context = joined.map_err(|error| exception(py, &error, ""))?;
+    let context = joined.map_err(|error| exception(py, &error, &[]))?;
     interrupt::count_presses();
     context.on_long_wait(interrupt::hook);
-    Ok(Context::around(context, queue.0.clone(), String::new()))
+    Ok(Context::around(context, queue.0.clone(), Vec::new()))
 }
 
 /// This process's rank, and the address and site of each rank.
@@ -69,19 +69,19 @@ pub fn has_failed(context: &Context) -> bool {
 #[pyfunction]
 pub fn group_of_all(py: Python, context: &Context, queue: &Queue) -> PyResult<Context> {
     let group = context.0.detached(py, |all| all.group(&Vec::from_iter(0..all.world_size())))?;
-    Ok(Context::around(group, queue.0.clone(), String::new()))
+    Ok(Context::around(group, queue.0.clone(), Vec::new()))
 }
 
 #[pyfunction]
 pub fn grow(py: Python, context: &Context) -> PyResult<Option<Context>> {
     let larger = context.0.detached(py, HeterParallelContext::grow)?;
-    Ok(larger.map(|larger| Context::around(larger, context.0.queue.clone(), String::new())))
+    Ok(larger.map(|larger| Context::around(larger, context.0.queue.clone(), Vec::new())))
 }
 
 #[pyfunction]
 pub fn shrink(py: Python, context: &Context) -> PyResult<Context> {
     let survivors = context.0.detached(py, HeterParallelContext::shrink)?;
-    Ok(Context::around(survivors, context.0.queue.clone(), String::new()))
+    Ok(Context::around(survivors, context.0.queue.clone(), Vec::new()))
 }
 
 /// Has every long blocking call of this job give up once one of these members is lost, or no longer. A rank

@@ -3,6 +3,7 @@
 mod call;
 mod context;
 mod elastic;
+mod errors;
 mod group;
 mod interrupt;
 mod join;
@@ -12,8 +13,6 @@ mod request;
 mod step;
 mod tensor;
 
-pyo3::import_exception!(torch.distributed, DistBackendError);
-
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
@@ -21,9 +20,10 @@ mod _native {
         call::Call,
         context::Context,
         elastic::{
-            applies_step, count_newcomers, describe_members, group_of_all, grow, has_failed, has_lost_member,
-            join_elastic, shrink, watch_members,
+            applies_step, count_newcomers, describe_members, group_of_all, grow, has_failed,
+            has_lost_member, join_elastic, shrink, watch_members,
         },
+        join::chosen_address,
         memory::PrivateStream,
         queue::Queue,
         request::Request,

@@ -122,7 +122,12 @@ impl HeterParallelContext {
         membership.members().iter().map(|&process| membership.job.fate(process)).collect()
     }
 
-    fn derive(&self, ranks: Vec<usize>, lineage: Lineage, timeout: Duration) -> Result<Self> {
+    pub(super) fn derive(
+        &self,
+        ranks: Vec<usize>,
+        lineage: Lineage,
+        timeout: Duration,
+    ) -> Result<Self> {
         let inner = self.open(&ranks, &lineage, timeout)?.meet()?;
         Ok(Self::around(inner, ranks, lineage))
     }

@@ -7,6 +7,7 @@ mod context;
 mod derived;
 #[doc(hidden)]
 pub mod diagnosis;
+mod exclusion;
 mod faults;
 mod growth;
 mod joining;
@@ -18,6 +19,7 @@ mod owned;
 mod pending;
 mod scope;
 mod started_calls;
+mod stats;
 mod store;
 mod streams;
 

@@ -4,6 +4,7 @@
 //! for a caller, a file or the log.
 
 mod agreement;
+mod census;
 mod command;
 mod connections;
 mod diagnosis;

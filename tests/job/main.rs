@@ -3,12 +3,14 @@
 mod blame;
 mod buckets;
 mod command;
+mod elastic;
 mod encryption;
 mod faults;
 mod finding;
 mod firewalls;
 mod gpu;
 mod groups;
+mod growing;
 mod harness;
 mod healing;
 mod hosts;

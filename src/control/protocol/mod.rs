@@ -12,6 +12,8 @@
 #![forbid(unsafe_code)]
 
 mod batch;
+#[cfg(test)]
+mod elastic_tests;
 mod events;
 mod facts;
 mod leader;

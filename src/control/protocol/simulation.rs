@@ -50,6 +50,8 @@ struct Process {
     /// In the order of hearing.
     aborts: Vec<AbortRecord>,
     fates: Vec<Fate>,
+    /// What others have announced as they left a context.
+    announcements: BTreeMap<(ContextId, ProcessId), u64>,
     /// The members of its latest context.
     job: Vec<usize>,
     shrink: Shrink,
@@ -88,6 +90,10 @@ impl Cluster {
     pub fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
         let size = rng.usize(2..9);
+        Self::of_size(seed, rng, size)
+    }
+
+    pub fn of_size(seed: u64, rng: Rng, size: usize) -> Self {
         let status = Status { entered: 1, slept_in: None };
         let process = |id| Process {
             protocol: Protocol::new(ProcessId(id), size, TICK * PEER_TIMEOUT_TICKS, &status),
@@ -99,6 +105,7 @@ impl Cluster {
             calls: BTreeSet::new(),
             aborts: Vec::new(),
             fates: vec![Fate::Live; size],
+            announcements: BTreeMap::new(),
             job: (0..size).collect(),
             shrink: Shrink::default(),
             program: Program::Working,
@@ -150,6 +157,26 @@ impl Cluster {
     /// By process, the members of the last context in which it has worked.
     pub fn jobs(&self) -> Vec<&[usize]> {
         self.processes.iter().map(|process| &process.job[..]).collect()
+    }
+
+    /// By process, as this one knows them.
+    pub fn fates(&self, id: ProcessId) -> &[Fate] {
+        &self.processes[id.0].fates
+    }
+
+    pub fn open(&mut self, id: ProcessId, context: ContextId, members: &[ProcessId]) {
+        self.give(id, Input::Open(context, members.into()));
+    }
+
+    /// As `Membership::announce`.
+    pub fn announce(&mut self, id: ProcessId, context: ContextId, word: u64) {
+        let entered = std::mem::replace(&mut self.processes[id.0].status.entered, word);
+        self.give(id, Input::Close(context, Vec::new()));
+        self.processes[id.0].status.entered = entered;
+    }
+
+    pub fn announcement(&self, id: ProcessId, context: ContextId, by: ProcessId) -> Option<u64> {
+        self.processes[id.0].announcements.get(&(context, by)).copied()
     }
 
     pub fn propose(&mut self, id: ProcessId, record: AbortRecord) {
@@ -414,6 +441,9 @@ impl Cluster {
                 Output::Dismiss(id) => self.close(me, id),
                 Output::Probe(id) => self.call(me, id, Packet::Ping),
                 Output::Gone(id, fate) => process.fates[id.0] = fate,
+                Output::Departed { context, process: id, from_call, loss: Loss::Left, .. } => {
+                    process.announcements.insert((context, id), from_call);
+                }
                 // Every rank's next call needs every other.
                 Output::Departed { context, process: id, from_call, loss, .. } => {
                     let record = AbortRecord { context, from_call, cause: Cause::Lost(id, loss) };
