@@ -34,7 +34,7 @@ def test_replicas_train_on_after_one_is_killed_and_another_joins(job, device):
             port.value = int(lighthouse.address().rpartition(":")[2])
         ready.wait()
         if rank == 2:
-            has_failed.wait()
+            assert has_failed.wait(PATIENCE.total_seconds())
 
         model = torch.nn.Linear(1, 1, bias=False, device=place)
         torch.nn.init.zeros_(model.weight)
@@ -55,13 +55,13 @@ def test_replicas_train_on_after_one_is_killed_and_another_joins(job, device):
             hostname="127.0.0.1",
             checkpoint_transport=PGTransport(group, PATIENCE, torch.device("cpu")),
         )
-        ddp = torchft.DistributedDataParallel(manager, model)
         optimizer = torchft.Optimizer(manager, torch.optim.SGD(model.parameters(), lr=1))
         while manager.current_step() < 6:
             optimizer.zero_grad()
             if (rank, manager.current_step()) == (0, 3):
                 os.kill(os.getpid(), signal.SIGKILL)
-            ddp(torch.tensor([2.0**rank], device=place)).sum().backward()
+            model(torch.tensor([2.0**rank], device=place)).sum().backward()
+            manager.allreduce(model.weight.grad).wait()
             optimizer.step()
             if manager.errored():
                 has_failed.set()

@@ -4,12 +4,20 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ._native import Call, Queue
 
 _MAX_IDLE = 4
 # The token that ends a thread. Those of calls come after it.
 _STOP = 1
+
+
+class _Watch(NamedTuple):
+    call: Call
+    action: Callable[[], object]
+    # Whether the action waits for no other call, so that no other thread must listen meanwhile.
+    is_quick: bool
 
 
 class Completer:
@@ -23,21 +31,37 @@ class Completer:
         self.queue = Queue()
         self._lock = threading.Lock()
         self._tokens = itertools.count(_STOP + 1)
-        self._watched: dict[int, tuple[Call, Callable[[], object]]] = {}
+        self._watched: dict[int, _Watch] = {}
         self._threads: set[threading.Thread] = set()
         self._listening = 0
         self._is_stopped = False
 
-    def after(self, call: Call, action: Callable[[], object]) -> None:
+    def after(
+        self,
+        call: Call,
+        action: Callable[[], object],
+        is_quick: bool = False,
+        replaces: int | None = None,
+    ) -> int | None:
+        """Returns a token, with which a later action for the same call can replace this one.
+
+        If the call ends just then, neither may run any more. So look at it after replacing one.
+        """
         with self._lock:
+            if replaces in self._watched:
+                self._watched[replaces] = _Watch(call, action, is_quick)
+                return replaces
             if not self._is_stopped:
                 token = next(self._tokens)
-                self._watched[token] = call, action
+                self._watched[token] = _Watch(call, action, is_quick)
                 self._keep_listening()
                 call.watch(token)
-                return
-        call.ends_within(None)
-        action()
+                return token
+        # A quick action only keeps a record, which is no reason to hold up the program's exit.
+        if not is_quick:
+            call.ends_within(None)
+            action()
+        return None
 
     def start(self) -> None:
         """Has a thread listen, which also frees the tensors of calls whose handles were dropped."""
@@ -47,8 +71,8 @@ class Completer:
 
     def catch_up(self) -> None:
         """Runs whatever is due. Programs use a barrier in place of a wait for each call."""
-        for _, action in self._watched.copy().values():
-            action()
+        for watch in self._watched.copy().values():
+            watch.action()
 
     def stop(self) -> None:
         """Ends the threads: one still at work would abort the process at exit."""
@@ -79,17 +103,23 @@ class Completer:
 
     def _act_once(self) -> bool:
         while (token := self.queue.pop()) is None:
-            for call, _ in self._watched.copy().values():
-                call.cancel_if_interrupted()
+            for watch in self._watched.copy().values():
+                if not watch.is_quick:
+                    watch.call.cancel_if_interrupted()
         with self._lock:
-            self._listening -= 1
             if token == _STOP:
+                self._listening -= 1
                 self.queue.push(_STOP)
                 return False
-            self._keep_listening()
-        self._watched[token][1]()
+            watch = self._watched[token]
+            if not watch.is_quick:
+                self._listening -= 1
+                self._keep_listening()
+        watch.action()
         with self._lock:
             del self._watched[token]
+            if watch.is_quick:
+                return True
             is_needed = self._listening < _MAX_IDLE
             self._listening += is_needed
             return is_needed

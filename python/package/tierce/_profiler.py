@@ -42,9 +42,8 @@ class Span:
         if self._record is not None:
             # This operator takes the profiler's state along to whichever thread ends the call.
             end_with = torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction
-            end_with(self._record, work.get_future_result())
+            end_with(self._record, work.watched_result())
             self._record = None
-            work.watch()
 
     def __enter__(self) -> "Span":  # noqa: PYI034 - Python 3.10 has no `Self`
         return self

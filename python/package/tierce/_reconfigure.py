@@ -5,10 +5,8 @@ and that its handle leads to. So they need neither PyTorch's store nor any proce
 """
 
 import contextlib
-import ipaddress
 import re
 import secrets
-import socket
 from datetime import timedelta
 from typing import Any
 
@@ -20,29 +18,11 @@ from ._backend import Backend
 from ._compat import ProcessGroup
 from ._errors import backend_error
 from ._group import join_group, unjoined_world
-from ._native import chosen_address
 from ._plan import Plan
-from ._rendezvous import host_of
+from ._rendezvous import own_host
 
 # The first rank comes first, so that sorting a set of handles keeps the old order.
 _HANDLE = re.compile(r"tierce:\d+:[0-9a-f]+:(?P<port>\d{1,5}):(?P<host>.+)")
-
-
-def _own_host(store: dist.Store) -> str:
-    """The address that the variables give, or else the one that routes to the store's host."""
-    if address := chosen_address():
-        return address
-    if (host := host_of(store)) is None:
-        return socket.gethostname()
-    with contextlib.suppress(OSError):
-        family, kind, _, _, target = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as probe:
-            # This only chooses a route, and sends nothing.
-            probe.connect(target)
-            address = str(probe.getsockname()[0])
-        # A machine's own name may stand for a loopback address, but only on that machine.
-        return host if ipaddress.ip_address(address).is_loopback else address
-    return socket.gethostname()
 
 
 class ReconfigurableGroup(ProcessGroup):
@@ -54,7 +34,7 @@ class ReconfigurableGroup(ProcessGroup):
         super().__init__(Backend(unjoined_world(place.group_rank, place.group_size)), place)
         self._timeout: timedelta = place.timeout
         self._used_uuids: set[int] = set()
-        host = _own_host(place.store)
+        host = own_host(place.store)
         self._server = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
         self._handle = f"tierce:{self._rank:06}:{secrets.token_hex(8)}:{self._server.port}:{host}"
 

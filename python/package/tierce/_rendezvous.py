@@ -1,7 +1,9 @@
 """Joins a group: as a new job, through PyTorch's store, or as some of the ranks of another."""
 
 import contextlib
+import ipaddress
 import os
+import socket
 import time
 from datetime import timedelta
 
@@ -9,17 +11,34 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 from ._errors import backend_error
-from ._native import Context, Queue, Request
+from ._native import Context, Queue, Request, chosen_address
 
 # Earlier releases use these keys too. So their ranks meet ours, and are refused in words.
 _SUFFIX = "/0"
 
 
-def host_of(store: Store) -> str | None:
+def _host_of(store: Store) -> str | None:
     """The host that the user gave for the store, in `MASTER_ADDR` or in a `tcp://` address."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return store.host if isinstance(store, dist.TCPStore) else None
+
+
+def own_host(store: Store) -> str:
+    """The address that the variables give, or else the one that routes to the store's host."""
+    if address := chosen_address():
+        return address
+    if (host := _host_of(store)) is None:
+        return socket.gethostname()
+    with contextlib.suppress(OSError):
+        family, kind, _, _, target = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            # This only chooses a route, and sends nothing.
+            probe.connect(target)
+            address = str(probe.getsockname()[0])
+        # A machine's own name may stand for a loopback address, but only on that machine.
+        return host if ipaddress.ip_address(address).is_loopback else address
+    return socket.gethostname()
 
 
 class _Store:
@@ -30,7 +49,7 @@ class _Store:
     """
 
     def __init__(self, store: Store, members: list[int]) -> None:
-        self.host = host_of(store)
+        self.host = _host_of(store)
         self._store = store
         self._members = members
         self._published: list[str] = []

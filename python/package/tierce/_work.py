@@ -14,7 +14,7 @@ from ._completer import Completer
 from ._errors import backend_error
 from ._native import Call, Context
 from ._plan import Plan
-from ._recorder import SUCCESS
+from ._recorder import Outcome
 from ._streams import Turn, current_stream, is_capturing, is_from_allocator, on_private_stream, raw
 
 _ZERO = timedelta(0)
@@ -56,14 +56,16 @@ class Work(dist.Work):
         self._sender: int | None = None
         self._future: Future[list[Tensor]] | None = None
         self._promise: Future[list[Tensor]] | None = None
-        self._outcome: Future[int] | None = None
+        self._outcome: Outcome | None = None
+        # The completer's token for the report of the outcome.
+        self._report: int | None = None
         # Once a stream has queued the plan's copies, the end of those.
         self._copied: torch.cuda.Event | None = None
         self._is_captured = not calls and is_capturing(plan)
         if stream is not None and not calls:
             self._queue_copies(stream)
         elif plan.copies:
-            self.watch()
+            self._watch()
 
     def wait(self, timeout: timedelta | None = _ZERO) -> bool:
         """On a GPU, the current stream follows the call, and the host need not wait for its end."""
@@ -128,7 +130,7 @@ class Work(dist.Work):
                 self._future = future_of(promise)
                 if not self._completes_on_stream(promise):
                     self._promise = promise
-                    self.watch()
+                    self._watch()
         self._settle_if_ended()
         return self._future
 
@@ -136,32 +138,24 @@ class Work(dist.Work):
         """Gives `SUCCESS` or raises the call's error, once the call has ended, on a GPU too.
 
         The flight recorder asks this of every call. A thread's wake-up would take longer than most
-        messages do, so theirs is complete only once something has seen their end, as with Gloo.
+        messages on the host do, so theirs ends only once something has seen their end, as with Gloo.
         """
+        return self._get_outcome(is_watched=self._plan.is_on_gpu or not self._is_message).future
+
+    def watched_result(self) -> Future[int]:
+        """As `get_future_result`, but it is complete at a message's end too."""
+        return self._get_outcome(is_watched=True).future
+
+    def _get_outcome(self, is_watched: bool) -> Outcome:
         with self._lock:
             if self._outcome is None:
-                self._outcome = Future()
-                if self._is_settled:
-                    self._report()
-        if not self._settle_if_ended() and not self._is_message:
-            self.watch()
-        return self._outcome
-
-    def watch(self) -> None:
-        """Has the call settled at its end, even if nothing waits for it."""
-        with self._lock:
-            if not self._calls or self._is_watched:
-                return
-            self._is_watched = True
-        self._group.completer.after(self._calls[-1], self._settle_if_ended)
-
-    def _report(self) -> None:
-        """It runs under the lock, so that the profiler and the recorder know before `wait` returns."""
-        if self._outcome is not None and self._error is None:
-            self._outcome.set_result(SUCCESS)
-        elif self._outcome is not None:
-            # The recorder takes any value from Python for a success, even `COMM_ERROR`.
-            self._outcome.set_exception(self._error)  # type: ignore[arg-type]
+                self._outcome = Outcome(self._calls)
+            if self._is_settled or not self._calls:
+                self._outcome.report(self._error)
+            elif is_watched and not self._is_watched and self._report is None:
+                report = self._outcome.report_if_ended
+                self._report = self._group.completer.after(self._calls[-1], report, is_quick=True)
+            return self._outcome
 
     def _completes_on_stream(self, promise: Future[list[Tensor]]) -> bool:
         if self._stream is None:
@@ -181,6 +175,12 @@ class Work(dist.Work):
             self._follow_copies(stream)
             promise.set_result(self._plan.results)
         return True
+
+    def _watch(self) -> None:
+        if self._calls and not self._is_watched:
+            self._is_watched = True
+            settle = self._settle_if_ended
+            self._group.completer.after(self._calls[-1], settle, replaces=self._report)
 
     def _ends_within(self, limit: timedelta | None) -> bool:
         if not self._calls:
@@ -228,7 +228,8 @@ class Work(dist.Work):
             if not self._is_settled:
                 self._finish()
                 self._is_settled = True
-                self._report()
+                if self._outcome is not None:
+                    self._outcome.report(self._error)
             promise, self._promise = self._promise, None
         # This runs users' callbacks, so it holds no lock.
         if promise is not None and self._error is not None:
