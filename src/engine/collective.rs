@@ -250,11 +250,13 @@ impl Communicator {
             membership.check(turn.number)?;
             has_ended = has_ended || poll(work.as_mut())?.is_ready();
             if channel.flush()?.is_ready() && has_ended && channel.has_dispatched() {
+                supervisor.count_sleep(membership, channel);
                 return Poll::Ready(Ok(()));
             }
             // A call that overlaps an earlier one is timed only from the end of that.
             if !self.turns.has_come(turn.number) {
                 channel.moved.set(true);
+                supervisor.forget_sleep();
             }
             let limit = Limit { timeout, since: None };
             supervisor.attend_collective(membership, channel, limit, turn.pace)?;

@@ -34,6 +34,14 @@ pub(super) struct Supervisor {
     suspected: Option<(Rank, u32, Instant)>,
     /// When a join first saw that a member was gone.
     first_missed: Option<Instant>,
+    sleep: Option<Sleep>,
+}
+
+/// A collective's long wait since its last look. If progress ends it, no further look would count it.
+struct Sleep {
+    since: Instant,
+    /// The first rank that held the call up.
+    awaited: Option<Rank>,
 }
 
 struct Look {
@@ -65,11 +73,29 @@ impl Supervisor {
         limit: Limit,
         pace: &Pace,
     ) -> Result<(), Fault> {
-        if self.is_due(channel.moved.take(), pace) {
+        let has_moved = channel.moved.take();
+        if has_moved {
+            self.count_sleep(membership, channel);
+        }
+        if self.is_due(has_moved, pace) {
             self.look_into_collective(membership, channel, limit, pace)?;
         }
         channel.stalls.borrow_mut().clear();
         Ok(())
+    }
+
+    /// Counts the wait that a collective's progress or its end has just cut short.
+    #[inline]
+    pub fn count_sleep(&mut self, membership: &Membership, channel: &JobChannel) {
+        if let Some(Sleep { since, awaited }) = self.sleep.take() {
+            count_wait(membership, channel, awaited.into_iter(), since.elapsed());
+        }
+    }
+
+    /// For a call that overlaps an earlier one, whose wait already covers this time.
+    #[inline]
+    pub fn forget_sleep(&mut self) {
+        self.sleep = None;
     }
 
     /// Counts a poll, and returns whether it is time for a look.
@@ -116,16 +142,12 @@ impl Supervisor {
             Stall::On(peer) => Some(peer),
             Stall::Node => None,
         });
-        for peer in peers.clone() {
-            membership.group.meters[peer.0].waited_nanos.add(look.newly_idle.as_nanos() as usize);
-        }
-        // A late start says nothing about a rank's speed.
-        if channel.signature.number > 0 {
-            membership.note_wait(look.newly_idle);
-        }
+        count_wait(membership, channel, peers.clone(), look.newly_idle);
+        self.sleep = None;
         if !self.is_long(&look, pace) {
             return Ok(());
         }
+        self.sleep = Some(Sleep { since: look.now, awaited: peers.clone().next() });
 
         let call = channel.signature;
         membership.note_waiting_call(call);
@@ -218,6 +240,22 @@ impl Supervisor {
             look.idle >= membership.job.peer_timeout().saturating_mul(1 << self.warnings.min(20));
         self.warnings += u32::from(is_due);
         is_due
+    }
+}
+
+#[cold]
+fn count_wait(
+    membership: &Membership,
+    channel: &JobChannel,
+    awaited: impl Iterator<Item = Rank>,
+    idle: Duration,
+) {
+    for peer in awaited {
+        membership.group.meters[peer.0].waited_nanos.add(idle.as_nanos() as usize);
+    }
+    // A late start says nothing about a rank's speed, so the join is left out.
+    if channel.signature.number > 0 {
+        membership.note_wait(idle);
     }
 }
 

@@ -9,6 +9,13 @@ from ._group import world_group
 _TELLING_SHARE = 1 / 16
 
 
+def _in_units(size: float) -> str:
+    for unit, scale in ("GB", 1e9), ("MB", 1e6):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size / 1e3:.1f} kB"
+
+
 @dataclass(frozen=True)
 class Link:
     """One direction of the TCP link between two ranks."""
@@ -20,7 +27,7 @@ class Link:
     rate: float
 
     def __str__(self) -> str:
-        figures = f"{self.rate / 1e6:,.1f} MB/s over {self.bytes / 1e6:,.1f} MB"
+        figures = f"{_in_units(self.rate)}/s over {_in_units(self.bytes)}"
         return f"rank {self.sender} to rank {self.receiver}, at {figures}"
 
 
