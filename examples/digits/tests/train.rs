@@ -9,21 +9,30 @@ use std::{
 
 const DATA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/data");
 
+fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+fn command(node: usize, mode: &str, arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_digits"));
+    command.args(mode.split(' ')).args(arguments).stdout(Stdio::piped()).env_clear();
+    command.env("TIERCE_IFACE", format!("127.0.0.{}", node + 1)).env("TIERCE_TIMEOUT", "120");
+    command
+}
+
 /// One process for each entry of `nodes`, which gives its node.
 fn start(nodes: &[usize], mode: &str, arguments: &[&str]) -> Vec<Child> {
-    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    start_at(free_port(), nodes, mode, arguments)
+}
+
+fn start_at(port: u16, nodes: &[usize], mode: &str, arguments: &[&str]) -> Vec<Child> {
     let rank = |(rank, node): (usize, &usize)| {
-        Command::new(env!("CARGO_BIN_EXE_digits"))
-            .args(mode.split(' '))
-            .args(arguments)
-            .env_clear()
+        command(*node, mode, arguments)
             .envs(
                 [("RANK", rank), ("WORLD_SIZE", nodes.len()), ("MASTER_PORT", port.into())]
                     .map(|(name, value)| (name, value.to_string())),
             )
-            .envs([("MASTER_ADDR", "127.0.0.1"), ("TIERCE_TIMEOUT", "120")])
-            .env("TIERCE_IFACE", format!("127.0.0.{}", node + 1))
-            .stdout(Stdio::piped())
+            .env("MASTER_ADDR", "127.0.0.1")
             .spawn()
             .unwrap()
     };
@@ -91,6 +100,23 @@ fn training_reaches_its_accuracy_through_the_death_of_rank_0() {
         printed.contains("going on with ranks [1, 2, 3]") && accuracy(&printed) >= 88.0,
         "{printed}"
     );
+}
+
+#[test]
+fn a_newcomer_gets_the_model_and_finishes_alone() {
+    let port = free_port();
+    let mode = "data-parallel --survive";
+    let init = ["--init", &format!("{DATA}/init.safetensors")];
+    let newcomer = command(2, mode, &[]).env("TIERCE_JOIN", format!("127.0.0.2:{port}")).spawn();
+    let mut founders = start_at(port, &[0, 1], mode, &init);
+    let mut lines = BufReader::new(founders[0].stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert!(lines.any(|line| line.contains("going on with 3 ranks")));
+    assert!(lines.any(|line| line.starts_with("step ")));
+    for founder in &mut founders {
+        founder.kill().and_then(|()| founder.wait()).unwrap();
+    }
+    let printed = succeed(vec![newcomer.unwrap()]);
+    assert!(accuracy(&printed) >= 88.0, "{printed}");
 }
 
 #[test]

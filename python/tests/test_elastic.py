@@ -1,0 +1,397 @@
+"""`tierce.Elastic`, through kills at every point, joins and departures."""
+
+import functools
+import hashlib
+import itertools
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import time
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+from conftest import DEADLINE
+from torch import nn
+
+import tierce
+
+STEPS = 8
+BATCH = 12
+
+
+def make_model(seed, width=8, normalises=False):
+    torch.manual_seed(seed)
+    middle = nn.BatchNorm1d(width) if normalises else nn.Identity()
+    model = nn.Sequential(nn.Linear(4, width), middle, nn.Tanh(), nn.Linear(width, 1)).double()
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.05, foreach=False)
+    return model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 3)
+
+
+def loss(model, step, rank=0, size=1):
+    """With this weight, the mean over ranks is the mean over one fixed batch."""
+    rows = torch.arange(BATCH * 4, dtype=torch.float64).add(step).sin().view(BATCH, 4)[rank::size]
+    return (model(rows) - rows.sum(1, keepdim=True)).square().sum() * size / BATCH
+
+
+def weights(model):
+    return torch.cat([each.detach().flatten().cpu() for each in model.parameters()]).tolist()
+
+
+@functools.cache
+def reference():
+    model, optimizer, schedule = make_model(0)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        loss(model, step).backward()
+        optimizer.step()
+        schedule.step()
+    return weights(model)
+
+
+def bits(model, optimizer):
+    tensors = [*model.state_dict().values()]
+    tensors += [value for state in optimizer.state_dict()["state"].values() for value in state.values()]
+    return hashlib.sha256(repr([each.tolist() for each in tensors]).encode()).hexdigest()
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def train(note, *, seed, min_ranks, at=lambda job, point: None, steps=STEPS, **kind):
+    """`at` is called at each point of a step."""
+    model, optimizer, schedule = make_model(seed, **kind)
+    state = {"model": model, "optimizer": optimizer, "schedule": schedule}
+    job = tierce.Elastic(state, min_ranks=min_ranks)
+    ddp = job.data_parallel(model, bucket_cap_mb=1e-4)
+    model[0].weight.register_hook(lambda _: at(job, "backward"))
+    while job.step < steps:
+        with job.attempt() as attempt:
+            assert (dist.get_rank(), dist.get_world_size()) == (job.rank, job.size)
+            note(tried=job.step, size=job.size, bits=bits(model, optimizer))
+            at(job, "start")
+            optimizer.zero_grad()
+            loss(ddp, job.step, job.rank, job.size).backward()
+            at(job, "gradients")
+            if attempt.commit():
+                at(job, "commit")
+                optimizer.step()
+                schedule.step()
+                note(applied=job.step - 1)
+                at(job, "end")
+    note(weights=weights(model))
+
+
+class Cluster:
+    """Forked processes on loopback nodes, each with a file of notes."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.processes = []
+        # While this is bound the kernel lends the port to nobody, yet the ranks can listen on it.
+        self.reservation = socket.socket()
+        self.reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self.reservation.bind(("0.0.0.0", 0))
+        self.port = self.reservation.getsockname()[1]
+
+    def found(self, size, body):
+        """`body` takes a function that makes notes, and the process's number."""
+        place = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self.port)}
+        for rank in range(size):
+            self._start(body, place | {"RANK": str(rank)})
+
+    def join(self, body):
+        nodes = [f"127.0.0.{node + 1}:{self.port}" for node in range(len(self.processes))]
+        self._start(body, {"TIERCE_JOIN": ",".join(nodes)})
+
+    def _start(self, body, variables):
+        number = len(self.processes)
+        variables |= {"TIERCE_IFACE": f"127.0.0.{number + 1}", "TIERCE_TIMEOUT": "60"}
+        (self.folder / str(number)).write_text("")
+        process = multiprocessing.get_context("fork").Process(target=self._run, args=(body, number, variables))
+        process.start()
+        self.processes.append(process)
+
+    def _run(self, body, number, variables):
+        def note(**words):
+            with open(self.folder / str(number), "a") as file:
+                file.write(json.dumps(words) + "\n")
+
+        os.environ.update(variables)
+        code = 0
+        try:
+            body(note, number)
+        except SystemExit as leaving:
+            note(left=leaving.code)
+        except BaseException as error:  # noqa: BLE001 - the test reads it from the notes
+            traceback.print_exc()
+            note(error=str(error))
+            code = 1
+        sys.stderr.flush()
+        os._exit(code)
+
+    def notes(self, number, key):
+        lines = (self.folder / str(number)).read_text().splitlines(keepends=True)
+        notes = [json.loads(line) for line in lines if line.endswith("\n")]
+        return [note for note in notes if key in note]
+
+    def all_notes(self, key):
+        return [note for number in range(len(self.processes)) for note in self.notes(number, key)]
+
+    def replace_the_dead(self, body):
+        """Starts a newcomer for each process that is killed, until some rank has finished."""
+        replaced = 0
+        start = time.monotonic()
+        while not self.all_notes("weights") and not self.all_notes("error"):
+            assert time.monotonic() - start < DEADLINE, "the job hangs"
+            if replaced < [process.exitcode for process in self.processes].count(-signal.SIGKILL):
+                self.join(body)
+                replaced += 1
+            time.sleep(0.005)
+        return replaced
+
+    def end(self):
+        for process in self.processes:
+            process.join(DEADLINE)
+        return [process.exitcode for process in self.processes]
+
+    def check(self, expected=None):
+        """Each step was applied once, from the same bits everywhere, and ended in the same weights."""
+        assert set(self.end()) <= {0, -signal.SIGKILL}
+        for number in range(len(self.processes)):
+            applied = [note["applied"] for note in self.notes(number, "applied")]
+            assert all(later == earlier + 1 for earlier, later in itertools.pairwise(applied))
+        tried = self.all_notes("tried")
+        assert len({(note["tried"], note["bits"]) for note in tried}) == len({note["tried"] for note in tried})
+        finals = [note["weights"] for note in self.all_notes("weights")]
+        assert finals and all(final == finals[0] for final in finals)
+        if expected is not None:
+            assert finals[0] == pytest.approx(expected, abs=1e-9)
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.reservation.close()
+
+
+@pytest.fixture
+def make_cluster(tmp_path_factory):
+    clusters = []
+
+    def make():
+        clusters.append(Cluster(tmp_path_factory.mktemp("elastic")))
+        return clusters[-1]
+
+    yield make
+    for cluster in clusters:
+        cluster.close()
+
+
+@pytest.fixture
+def cluster(make_cluster):
+    return make_cluster()
+
+
+@pytest.mark.parametrize("point", ["start", "backward", "gradients", "commit", "end"])
+def test_each_first_rank_is_replaced_in_turn_and_the_weights_are_those_of_one_process(cluster, point):
+    def body(note, number):
+        def at(job, now):
+            if number < 3 and (job.step, now) == (2 * number + 1, point):
+                die()
+
+        train(note, seed=number, min_ranks=3, at=at)
+
+    cluster.found(3, body)
+    assert cluster.replace_the_dead(body) == 3
+    cluster.check(reference())
+
+
+def test_cuda_tensors_go_through_a_loss_and_a_join(cluster, gpu):
+    def body(note, number):
+        def at(job, now):
+            if (number, job.step, now) == (0, 2, "backward"):
+                die()
+            # This would wait for ever on a stream that followed a failed call.
+            torch.cuda.synchronize()
+
+        torch.cuda.set_device(number % torch.cuda.device_count())
+        torch.set_default_device("cuda")
+        train(note, seed=number, min_ranks=2, at=at, steps=4)
+
+    cluster.found(2, body)
+    assert cluster.replace_the_dead(body) == 1
+    cluster.check()
+
+
+def test_two_ranks_may_die_at_once(cluster):
+    def body(note, number):
+        def at(job, now):
+            if number in (0, 2) and (job.step, now) == (3, "gradients"):
+                die()
+
+        train(note, seed=number, min_ranks=4, at=at)
+
+    cluster.found(4, body)
+    assert cluster.replace_the_dead(body) == 2
+    cluster.check(reference())
+
+
+def die_at_call(count):
+    """Has this process die just before or after one of the calls that the job makes by itself."""
+    from tierce._elastic.members import Members
+
+    ticks = itertools.count()
+
+    def mortal(method):
+        def call(*arguments, **named):
+            if next(ticks) == count:
+                die()
+            result = method(*arguments, **named)
+            if next(ticks) == count:
+                die()
+            return result
+
+        return call
+
+    for name in "sum", "gather", "start", "grow", "shrink", "make_default_group":
+        setattr(Members, name, mortal(getattr(Members, name)))
+
+
+@pytest.mark.parametrize("victim", [0, 1, 3], ids=["source", "bystander", "newcomer"])
+def test_a_rank_may_die_at_every_point_of_a_commit_a_recovery_a_join_and_a_transfer(make_cluster, victim):
+    # Rank 2 is lost at step 1 and replaced. The victim starts to count its calls just before that.
+    for count in [*range(24), *range(24, 64, 5)]:
+
+        def body(note, number, count=count):
+            is_counting = []
+
+            def at(job, now):
+                if number == victim < 3 and (job.step, now) == (0, "gradients") and not is_counting:
+                    is_counting.append(die_at_call(count))
+                if (number, job.step, now) == (2, 1, "backward"):
+                    die()
+
+            if number == victim == 3:
+                die_at_call(count)
+            train(note, seed=number, min_ranks=3, at=at)
+
+        cluster = make_cluster()
+        cluster.found(3, body)
+        cluster.replace_the_dead(body)
+        # A replacement for a rank that died in the last step comes too late.
+        for process in cluster.processes[4:]:
+            if not cluster.notes(cluster.processes.index(process), "tried"):
+                process.kill()
+        cluster.check(reference())
+
+
+def test_a_step_is_applied_if_a_rank_dies_inside_its_commit(cluster):
+    def body(note, number):
+        def at(job, now):
+            # The others are then inside the commit, which fails for all of them.
+            if (number, job.step, now) == (0, 2, "gradients"):
+                while not all(cluster.notes(other, "prepared") for other in (1, 2)):
+                    time.sleep(0.005)
+                time.sleep(0.2)
+                die()
+            if (job.step, now) == (2, "gradients"):
+                note(prepared=True)
+
+        train(note, seed=number, min_ranks=1, at=at)
+
+    cluster.found(3, body)
+    cluster.check(reference())
+    assert [note["tried"] for note in cluster.notes(1, "tried")] == list(range(STEPS))
+
+
+def test_buffers_are_alike_and_a_failed_attempt_leaves_no_trace_in_them(cluster):
+    def body(note, number):
+        def at(job, now):
+            if (number, job.step, now) == (0, 3, "backward"):
+                die()
+
+        train(note, seed=number, min_ranks=3, at=at, normalises=True)
+
+    cluster.found(3, body)
+    cluster.replace_the_dead(body)
+    cluster.check()
+
+
+def test_on_sigterm_a_rank_leaves_at_its_next_commit_and_nobody_loses_a_step(cluster):
+    def body(note, number):
+        def at(job, now):
+            if (number, job.step, now) == (0, 2, "backward"):
+                os.kill(os.getpid(), signal.SIGTERM)
+            if now == "end":
+                dist.barrier()
+
+        train(note, seed=number, min_ranks=1, at=at)
+
+    cluster.found(3, body)
+    cluster.check(reference())
+    assert cluster.notes(0, "left") == [{"left": 0}] and len(cluster.notes(0, "applied")) == 3
+    tried = [(note["tried"], note["size"]) for note in cluster.notes(1, "tried")]
+    assert tried == [(step, 3 if step < 3 else 2) for step in range(STEPS)]
+
+
+def test_a_model_that_does_not_match_is_refused_and_the_job_waits_for_one_that_does(cluster):
+    def body(note, number):
+        train(note, seed=number, min_ranks=3 if number < 2 else 1, width=9 if number == 2 else 8)
+
+    cluster.found(2, body)
+    cluster.join(body)
+    cluster.processes[2].join(DEADLINE)
+    [refusal] = cluster.notes(2, "error")
+    assert "model.0.weight is [9, 4] of torch.float64 here, and [8, 4]" in refusal["error"]
+    assert not cluster.all_notes("tried")
+    cluster.join(body)
+    assert cluster.end() == [0, 0, 1, 0]
+    assert cluster.notes(3, "weights")[0]["weights"] == pytest.approx(reference(), abs=1e-9)
+
+
+def test_a_rank_that_waits_in_another_group_is_not_left_behind(cluster):
+    def body(note, number):
+        counts = {"sums": []}
+        job = tierce.Elastic({"counts": counts, "scale": torch.ones(2, dtype=torch.bfloat16)}, step=5)
+        while job.step < 7:
+            with job.attempt() as attempt:
+                if number == 2:
+                    die()
+                # Rank 1 fails here, and never comes to the group that rank 0 is making.
+                if job.size == 3 and job.rank == 1:
+                    dist.recv(torch.ones(1), 2)
+                total = torch.tensor([job.rank + 1])
+                dist.all_reduce(total, group=dist.new_group([0, 1]))
+                if attempt.commit():
+                    counts["sums"].append(total.item())
+        note(counts=counts)
+
+    cluster.found(3, body)
+    assert cluster.end() == [0, 0, -signal.SIGKILL]
+    assert cluster.all_notes("counts") == [{"counts": {"sums": [3, 3]}}] * 2
+
+
+def test_the_programs_own_errors_and_misuse_are_raised(cluster):
+    def body(note, number):
+        with pytest.raises(TypeError, match="'rate' is of type float"):
+            tierce.Elastic({"rate": 0.1})
+        with pytest.raises(ValueError, match="min_ranks is 0"):
+            tierce.Elastic({}, min_ranks=0)
+        job = tierce.Elastic({})
+        with pytest.raises(RuntimeError, match="as planned"), job.attempt():
+            raise RuntimeError("as planned")
+        with pytest.raises(RuntimeError, match="only once"), job.attempt() as attempt:
+            assert attempt.commit()
+            attempt.commit()
+        assert job.step == 1
+        job.close()
+        assert not dist.is_initialized() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+    cluster.found(2, body)
+    assert cluster.end() == [0, 0]
