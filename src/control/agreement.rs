@@ -31,7 +31,7 @@ pub(crate) enum DoubtStep {
 /// Members that know the verdict announce it, and never come to a meeting. So a meeting that ends well
 /// consists of members that have the larger job, and that would have the quorum to go on in the old one.
 /// Nobody can then stay there.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Doubt(Shrink);
 
 impl Doubt {

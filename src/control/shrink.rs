@@ -43,7 +43,7 @@ pub(crate) enum ShrinkStep {
 }
 
 /// One rank's course through a `shrink`.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Shrink {
     /// The survivors that it has last tried to meet.
     tried: Vec<usize>,

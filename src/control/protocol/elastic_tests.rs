@@ -34,6 +34,7 @@ struct Context {
 type Line = (Option<u64>, bool);
 
 /// The call that a process is in.
+#[derive(Debug)]
 enum Call {
     AwaitOffer,
     /// The allreduce of a step's gradients.
@@ -223,7 +224,7 @@ impl World {
             }
             for me in 0..self.programs.len() {
                 if !self.programs[me].is_frozen {
-                    let call = std::mem::replace(&mut self.programs[me].call, Call::Ended);
+                    let call = std::mem::replace(&mut self.programs[me].call, Call::Commit);
                     self.programs[me].call = self.advance(me, call);
                 }
             }
@@ -439,6 +440,14 @@ impl World {
         fault < 2
     }
 
+    fn describe(&self) -> String {
+        let line = |(me, Program { call, context, step, .. }): (Process, &Program)| {
+            let fates = context.as_ref().map(|context| self.fates(me, context));
+            format!("{me}: at step {step:?}, {call:?} in {context:?}, {fates:?}\n")
+        };
+        self.programs.iter().enumerate().map(line).collect()
+    }
+
     /// Runs until some member is voting on a growth, which is when a fault is most dangerous.
     fn run_into_a_vote(&mut self) {
         for _ in 0..40 {
@@ -511,7 +520,8 @@ fn joins_losses_and_partitions_never_give_two_jobs_or_a_step_applied_twice() {
         }
         assert!(
             !only_kills || !is_alive(world) || world.history.len() > steps,
-            "seed {seed}: a hang"
+            "seed {seed}: a hang\n{}",
+            world.describe()
         );
         grown += usize::from(world.history.values().any(|(context, _)| context.job > 0));
         doubts_settled += world.doubts_settled;
