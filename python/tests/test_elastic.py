@@ -22,6 +22,8 @@ import tierce
 
 STEPS = 8
 BATCH = 12
+# `.ci/full` kills a rank at each of the job's own calls, and other runs at a share of them.
+STRIDE = 1 if os.environ.get("TEST_EVERY_POINT") else 5
 
 
 def make_model(seed, width=8, normalises=False):
@@ -266,7 +268,7 @@ def die_at_call(count):
 @pytest.mark.parametrize("victim", [0, 1, 3], ids=["source", "bystander", "newcomer"])
 def test_a_rank_may_die_at_every_point_of_a_commit_a_recovery_a_join_and_a_transfer(make_cluster, victim):
     # Rank 2 is lost at step 1 and replaced. The victim starts to count its calls just before that.
-    for count in [*range(24), *range(24, 64, 5)]:
+    for count in range(0, 64, STRIDE):
 
         def body(note, number, count=count):
             is_counting = []
@@ -375,6 +377,22 @@ def test_a_rank_that_waits_in_another_group_is_not_left_behind(cluster):
     cluster.found(3, body)
     assert cluster.end() == [0, 0, -signal.SIGKILL]
     assert cluster.all_notes("counts") == [{"counts": {"sums": [3, 3]}}] * 2
+
+
+def test_the_programs_own_error_is_not_taken_for_a_loss_that_comes_with_it(cluster):
+    def body(note, number):
+        job = tierce.Elastic({})
+        with job.attempt() as attempt:
+            assert attempt.commit()
+            if number == 1:
+                while not tierce._native.has_lost_member(job._members._context):
+                    time.sleep(0.005)
+                raise RuntimeError("out of memory")
+        job.close()
+
+    cluster.found(2, body)
+    cluster.end()
+    assert cluster.all_notes("error") == [{"error": "out of memory"}]
 
 
 def test_the_programs_own_errors_and_misuse_are_raised(cluster):

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import socket
@@ -91,6 +92,27 @@ def test_the_example_trains_under_tierce_run():
     python = [sys.executable, *(["-m", "mock_gpu"] if "MOCK_GPU_LIBRARY" in os.environ else [])]
     printed = succeeds(command, "run", "--layout", "1,1", "--", *python, EXAMPLE)
     assert float(printed.split("loss ")[-1]) < 0.1
+
+
+def test_diloco_learns_on_two_sites_through_a_kill_and_a_restart():
+    # Rank 0 is killed as it reports its second round.
+    program = f"""
+import builtins, os, runpy
+os.environ["TIERCE_SITE"] = "site" + os.environ["GROUP_RANK"]
+def report(line, write=print):
+    write(line)
+    if line.startswith("round 2:") and os.environ["RANK"] == "0":
+        os.kill(os.getpid(), 9)
+builtins.print = report
+runpy.run_path("{EXAMPLE.with_name("diloco.py")}", run_name="__main__")
+"""
+    launch = "tierce run --elastic --max-restarts 1 --layout 1,1 --".split()
+    flags = "--rounds 5 --local-steps 10 --min-ranks 2".split()
+    variables = {"MASTER_PORT": free_port(), "CUDA_VISIBLE_DEVICES": ""}
+    printed = succeeds(*launch, sys.executable, "-c", program, *flags, **variables)
+    rounds = re.findall(r"\[rank (.)\] round (.): loss ([\d.]+), ranks: 2, sites: 2", printed)
+    assert [each[0] + each[1] for each in rounds] == ["01", "02", "13", "14", "15"], printed
+    assert float(rounds[-1][2]) < float(rounds[0][2]) - 0.3
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "spawn"])

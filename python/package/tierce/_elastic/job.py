@@ -157,8 +157,9 @@ class Elastic:
         except Exception as error:
             # After a recovery inside the commit, the old groups stay until here, and fail every call.
             has_recovered = not self._has_default_group
-            is_from_call = isinstance(error, RuntimeError) and not self._is_closed
-            if not (is_from_call and (has_recovered or self._members.has_lost_one())):
+            if self._is_closed or not _is_from_call(error):
+                raise
+            if not (has_recovered or self._members.has_lost_one()):
                 raise
             if attempt.outcome:
                 self._standing = _Standing.OWN
@@ -325,6 +326,12 @@ class Elastic:
             self.close()
             raise self._state.refusal(theirs)
         self._recover(backend_error("a rank was refused, since its state does not match the job's"))
+
+
+def _is_from_call(error: Exception) -> bool:
+    """DDP and futures pass on only the text of a call's error, in a `RuntimeError`."""
+    has_words = any(words in str(error) for words in (" was lost ", " was aborted by "))
+    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and has_words)
 
 
 def _assign(targets: list[Tensor], values: list[Tensor]) -> None:
