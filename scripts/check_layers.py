@@ -61,8 +61,9 @@ def problems() -> Iterator[str]:
     for file in SOURCE.rglob("*.rs"):
         parts = file.relative_to(SOURCE).with_suffix("").parts
         files[parts[:-1] if parts[-1] in ("mod", "lib", "main") else parts] = file
-    # The command compiles this file of the library's as a module of its own.
+    # The command compiles these files of the library's as modules of its own.
     files["bin", "tierce", "launch", "hostlist"] = files["topology", "hostlist"]
+    files["bin", "tierce", "launch", "notes"] = files["bootstrap", "notes"]
     uses = {
         module: {definer(path, files) for path in imports(module, files).values()} - {module}
         for module in files

@@ -13,12 +13,11 @@ import time
 import traceback
 
 import pytest
+import tierce
 import torch
 import torch.distributed as dist
 from conftest import DEADLINE
 from torch import nn
-
-import tierce
 
 STEPS = 8
 BATCH = 12
@@ -57,7 +56,9 @@ def reference():
 
 def bits(model, optimizer):
     tensors = [*model.state_dict().values()]
-    tensors += [value for state in optimizer.state_dict()["state"].values() for value in state.values()]
+    tensors += [
+        value for state in optimizer.state_dict()["state"].values() for value in state.values()
+    ]
     return hashlib.sha256(repr([each.tolist() for each in tensors]).encode()).hexdigest()
 
 
@@ -115,7 +116,9 @@ class Cluster:
         number = len(self.processes)
         variables |= {"TIERCE_IFACE": f"127.0.0.{number + 1}", "TIERCE_TIMEOUT": "60"}
         (self.folder / str(number)).write_text("")
-        process = multiprocessing.get_context("fork").Process(target=self._run, args=(body, number, variables))
+        process = multiprocessing.get_context("fork").Process(
+            target=self._run, args=(body, number, variables)
+        )
         process.start()
         self.processes.append(process)
 
@@ -169,7 +172,9 @@ class Cluster:
             applied = [note["applied"] for note in self.notes(number, "applied")]
             assert all(later == earlier + 1 for earlier, later in itertools.pairwise(applied))
         tried = self.all_notes("tried")
-        assert len({(note["tried"], note["bits"]) for note in tried}) == len({note["tried"] for note in tried})
+        assert len({(note["tried"], note["bits"]) for note in tried}) == len(
+            {note["tried"] for note in tried}
+        )
         finals = [note["weights"] for note in self.all_notes("weights")]
         assert finals and all(final == finals[0] for final in finals)
         if expected is not None:
@@ -201,7 +206,9 @@ def cluster(make_cluster):
 
 
 @pytest.mark.parametrize("point", ["start", "backward", "gradients", "commit", "end"])
-def test_each_first_rank_is_replaced_in_turn_and_the_weights_are_those_of_one_process(cluster, point):
+def test_each_first_rank_is_replaced_in_turn_and_the_weights_are_those_of_one_process(
+    cluster, point
+):
     def body(note, number):
         def at(job, now):
             if number < 3 and (job.step, now) == (2 * number + 1, point):
@@ -266,7 +273,9 @@ def die_at_call(count):
 
 
 @pytest.mark.parametrize("victim", [0, 1, 3], ids=["source", "bystander", "newcomer"])
-def test_a_rank_may_die_at_every_point_of_a_commit_a_recovery_a_join_and_a_transfer(make_cluster, victim):
+def test_a_rank_may_die_at_every_point_of_a_commit_a_recovery_a_join_and_a_transfer(
+    make_cluster, victim
+):
     # Rank 2 is lost at step 1 and replaced. The victim starts to count its calls just before that.
     for count in range(0, 64, STRIDE):
 
@@ -360,7 +369,9 @@ def test_a_model_that_does_not_match_is_refused_and_the_job_waits_for_one_that_d
 def test_a_rank_that_waits_in_another_group_is_not_left_behind(cluster):
     def body(note, number):
         counts = {"sums": []}
-        job = tierce.Elastic({"counts": counts, "scale": torch.ones(2, dtype=torch.bfloat16)}, step=5)
+        job = tierce.Elastic(
+            {"counts": counts, "scale": torch.ones(2, dtype=torch.bfloat16)}, step=5
+        )
         while job.step < 7:
             with job.attempt() as attempt:
                 if number == 2:

@@ -106,8 +106,8 @@ def report(line, write=print):
 builtins.print = report
 runpy.run_path("{EXAMPLE.with_name("diloco.py")}", run_name="__main__")
 """
-    launch = "tierce run --elastic --max-restarts 1 --layout 1,1 --".split()
-    flags = "--rounds 5 --local-steps 10 --min-ranks 2".split()
+    launch = ["tierce", "run", "--elastic", "--max-restarts", "1", "--layout", "1,1", "--"]
+    flags = ["--rounds", "5", "--local-steps", "10", "--min-ranks", "2"]
     variables = {"MASTER_PORT": free_port(), "CUDA_VISIBLE_DEVICES": ""}
     printed = succeeds(*launch, sys.executable, "-c", program, *flags, **variables)
     rounds = re.findall(r"\[rank (.)\] round (.): loss ([\d.]+), ranks: 2, sites: 2", printed)

@@ -89,7 +89,9 @@ class Elastic:
             if not isinstance(value, int) or value < least:
                 raise ValueError(f"{name} is {value!r}: expected a whole number from {least} up")
         if dist.is_initialized():
-            raise RuntimeError("tierce.Elastic makes the default process group: do not call init_process_group")
+            raise RuntimeError(
+                "tierce.Elastic makes the default process group: do not call init_process_group"
+            )
         self._state = State(state)
         self._digest = self._state.digest()
         self._step = step
@@ -143,7 +145,9 @@ class Elastic:
         After `SIGTERM`, the end of the next committed attempt raises `SystemExit(0)`.
         """
         if self._is_closed or self._attempt is not None:
-            raise RuntimeError("this rank has left its job" if self._is_closed else "attempts cannot be nested")
+            raise RuntimeError(
+                "this rank has left its job" if self._is_closed else "attempts cannot be nested"
+            )
         self._settle()
         buffers = self._state.buffers()
         saved = [buffer.clone() for buffer in buffers]
@@ -201,12 +205,16 @@ class Elastic:
         buffers = [buffer for buffer in self._state.buffers() if buffer.numel()]
         if not buffers or self.size == 1:
             return
-        flat = torch.cat([as_bytes(buffer.contiguous()).to(buffers[0].device) for buffer in buffers]).cpu()
+        flat = torch.cat(
+            [as_bytes(buffer.contiguous()).to(buffers[0].device) for buffer in buffers]
+        ).cpu()
         Route.broadcast(self._members, 0).move([flat])
         if self.rank != 0:
             parts = flat.to(buffers[0].device).split([buffer.nbytes for buffer in buffers])
             pairs = zip(parts, buffers, strict=True)
-            _assign(buffers, [part.clone().view(like.dtype).view(like.shape) for part, like in pairs])
+            _assign(
+                buffers, [part.clone().view(like.dtype).view(like.shape) for part, like in pairs]
+            )
 
     def _vote(self) -> None:
         """The one call that an attempt adds to the program's own."""
@@ -282,7 +290,9 @@ class Elastic:
                 if self.size >= self._min_ranks:
                     return
                 if self.rank == 0 and not has_warned:
-                    _log.warning("waiting for more ranks: there are %d of %d", self.size, self._min_ranks)
+                    _log.warning(
+                        "waiting for more ranks: there are %d of %d", self.size, self._min_ranks
+                    )
                     has_warned = True
                 time.sleep(_WAITING_PERIOD)
                 self._vote()
@@ -306,7 +316,11 @@ class Elastic:
 
         self._min_ranks = best.min_ranks
         is_shared = best.standing == _Standing.SHARED
-        holders = [rank for rank, merit in enumerate(merits) if merit == merits[first]] if is_shared else [first]
+        holders = (
+            [rank for rank, merit in enumerate(merits) if merit == merits[first]]
+            if is_shared
+            else [first]
+        )
         if self.rank in holders:
             self._standing = _Standing.SHARED
         self._is_settled = len(holders) == self.size

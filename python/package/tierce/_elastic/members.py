@@ -50,7 +50,9 @@ class Members:
     def start(self, request: Request, data: Tensor, is_source: bool) -> Call:
         """Starts a broadcast or a message on a flat tensor of bytes."""
         memory = (data.data_ptr(), data.numel(), data)
-        return self._context.start((request, "uint8", *((memory, None) if is_source else (None, memory))))
+        return self._context.start(
+            (request, "uint8", *((memory, None) if is_source else (None, memory)))
+        )
 
     def has_lost_one(self) -> bool:
         """For the time after an error. Returns whether a loss is its cause, and waits to be sure."""

@@ -40,7 +40,12 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 def _is_dense(item: object) -> bool:
     is_plain = type(item) in (Tensor, nn.Parameter)
-    return is_plain and isinstance(item, Tensor) and item.layout is torch.strided and not item.is_quantized
+    return (
+        is_plain
+        and isinstance(item, Tensor)
+        and item.layout is torch.strided
+        and not item.is_quantized
+    )
 
 
 class _Packer(pickle.Pickler):
@@ -102,7 +107,9 @@ class Parcel:
 class State:
     def __init__(self, items: Mapping[str, Any]) -> None:
         if not isinstance(items, Mapping):
-            raise TypeError(f'the state is a {type(items).__name__}: expected a dict such as {{"model": model}}')
+            raise TypeError(
+                f'the state is a {type(items).__name__}: expected a dict such as {{"model": model}}'
+            )
         for name, item in items.items():
             if not (isinstance(item, Tensor | dict | list) or hasattr(item, "load_state_dict")):
                 raise TypeError(
@@ -110,7 +117,9 @@ class State:
                     "list, or an object with state_dict and load_state_dict"
                 )
             if isinstance(item, nn.parallel.DistributedDataParallel):
-                raise TypeError(f"the state's {name!r} is wrapped in DDP: expected the model itself")
+                raise TypeError(
+                    f"the state's {name!r} is wrapped in DDP: expected the model itself"
+                )
         self._items = dict(sorted(items.items()))
 
     def description(self) -> dict[str, str]:

@@ -1,20 +1,17 @@
 //! Which rank or host is likeliest to have caused a job's failure.
 
 use super::{
-    Failure,
+    failure::{Blame, Failure, Story},
     notes::{Accusation, Charge, Note},
 };
 use std::{
     cmp::Reverse,
     collections::{BTreeSet, HashMap, HashSet},
-    fmt,
     os::unix::process::ExitStatusExt,
     process::ExitStatus,
     time::{Duration, Instant},
 };
 
-/// The most other ranks that are named.
-const MAX_NAMED: usize = 8;
 /// A rank that fails this long after an accusation has recovered from it, and fails for another reason.
 const ACCUSATION_LIFE: Duration = Duration::from_secs(60);
 
@@ -207,54 +204,5 @@ impl Evidence {
             *votes.entry(*rank).or_default() += 1;
         }
         charges.into_iter().min_by_key(|(rank, _)| Reverse(votes[rank]))
-    }
-}
-
-/// What the blamed rank has done.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Story {
-    Failed,
-    Frozen,
-    /// It has not failed itself, but has made the others fail.
-    Accused(Charge),
-}
-
-#[derive(Debug)]
-pub struct Blame {
-    rank: usize,
-    host: String,
-    story: Story,
-    /// Its own if it has failed, or else that of a rank that has.
-    pub(super) status: ExitStatus,
-    others: BTreeSet<usize>,
-}
-
-impl fmt::Display for Blame {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { rank, host, status, .. } = self;
-        match self.story {
-            Story::Failed => write!(f, "rank {rank} failed on {host}: {status}"),
-            Story::Frozen => {
-                write!(f, "rank {rank} was frozen on {host}: a signal or a debugger had stopped it")
-            }
-            Story::Accused(Charge::Silent) => {
-                write!(f, "rank {rank} was silent on {host}: it was frozen, or out of reach")
-            }
-            Story::Accused(Charge::Absent) => {
-                write!(f, "rank {rank} was late on {host}: the others timed out waiting for it")
-            }
-            Story::Accused(Charge::Ended) => {
-                write!(f, "rank {rank} left early on {host}: the others still needed it")
-            }
-            Story::Accused(Charge::Failed) => write!(f, "rank {rank} failed a call on {host}"),
-        }?;
-        let named: Vec<_> = self.others.iter().take(MAX_NAMED).map(usize::to_string).collect();
-        if !named.is_empty() {
-            write!(f, "; other ranks that failed: {}", named.join(", "))?;
-        }
-        match self.others.len() - named.len() {
-            0 => Ok(()),
-            more => write!(f, " and {more} more"),
-        }
     }
 }

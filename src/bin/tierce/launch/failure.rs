@@ -1,8 +1,11 @@
 //! Why a job has not succeeded.
 
-use super::blame::Blame;
+use super::notes::Charge;
 use rustix::process::Signal;
-use std::{io, os::unix::process::ExitStatusExt};
+use std::{collections::BTreeSet, fmt, io, os::unix::process::ExitStatusExt, process::ExitStatus};
+
+/// The most other ranks that are named.
+const MAX_NAMED: usize = 8;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
@@ -42,5 +45,54 @@ impl Failure {
     /// Whoever read the output has had enough, as `head` does. That needs no message.
     pub fn is_closed_pipe(&self) -> bool {
         matches!(self, Self::Output(cause) if cause.kind() == io::ErrorKind::BrokenPipe)
+    }
+}
+
+/// What the blamed rank has done.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Story {
+    Failed,
+    Frozen,
+    /// It has not failed itself, but has made the others fail.
+    Accused(Charge),
+}
+
+#[derive(Debug)]
+pub struct Blame {
+    pub(super) rank: usize,
+    pub(super) host: String,
+    pub(super) story: Story,
+    /// Its own if it has failed, or else that of a rank that has.
+    pub(super) status: ExitStatus,
+    pub(super) others: BTreeSet<usize>,
+}
+
+impl fmt::Display for Blame {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { rank, host, status, .. } = self;
+        match self.story {
+            Story::Failed => write!(f, "rank {rank} failed on {host}: {status}"),
+            Story::Frozen => {
+                write!(f, "rank {rank} was frozen on {host}: a signal or a debugger had stopped it")
+            }
+            Story::Accused(Charge::Silent) => {
+                write!(f, "rank {rank} was silent on {host}: it was frozen, or out of reach")
+            }
+            Story::Accused(Charge::Absent) => {
+                write!(f, "rank {rank} was late on {host}: the others timed out waiting for it")
+            }
+            Story::Accused(Charge::Ended) => {
+                write!(f, "rank {rank} left early on {host}: the others still needed it")
+            }
+            Story::Accused(Charge::Failed) => write!(f, "rank {rank} failed a call on {host}"),
+        }?;
+        let named: Vec<_> = self.others.iter().take(MAX_NAMED).map(usize::to_string).collect();
+        if !named.is_empty() {
+            write!(f, "; other ranks that failed: {}", named.join(", "))?;
+        }
+        match self.others.len() - named.len() {
+            0 => Ok(()),
+            more => write!(f, " and {more} more"),
+        }
     }
 }
