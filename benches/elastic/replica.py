@@ -15,8 +15,8 @@ from datetime import timedelta
 
 import tierce
 import torch
-import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import TCPStore
 
 WIDTH = 512
 LAYERS = 8
@@ -57,7 +57,7 @@ def train_with_torchft(model: nn.Module, optimizer: torch.optim.Optimizer) -> It
         optimizer.load_state_dict(state["optimizer"])
 
     address = os.environ["TIERCE_IFACE"]
-    store = dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)
+    store = TCPStore(address, 0, is_master=True, wait_for_workers=False)
     manager = torchft.Manager(
         pg=torchft.ProcessGroupGloo(timedelta(seconds=float(os.environ["GLOO_TIMEOUT"]))),
         load_state_dict=load,

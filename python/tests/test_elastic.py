@@ -1,5 +1,6 @@
 """`tierce.Elastic`, through kills at every point, joins and departures."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -45,6 +46,12 @@ def weights(model):
 
 @functools.cache
 def reference():
+    # A process that has run autograd cannot fork ranks that do.
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(train_undisturbed)
+
+
+def train_undisturbed():
     model, optimizer, schedule = make_model(0)
     for step in range(STEPS):
         optimizer.zero_grad()
@@ -390,6 +397,78 @@ def test_a_rank_that_waits_in_another_group_is_not_left_behind(cluster):
     assert cluster.all_notes("counts") == [{"counts": {"sums": [3, 3]}}] * 2
 
 
+def test_what_containers_hold_is_updated_in_place(cluster):
+    def body(note, number):
+        model, optimizer, _ = make_model(number, width=9 if number == 2 else 8)
+        scale = nn.Parameter(torch.tensor(number + 1.0))
+        means = [torch.ones(2), torch.zeros(2)] if number == 0 else [torch.full((2,), 7.0)] * 2
+        first_mean = means[0]
+        nest = {"pairs": [(model, optimizer)], "scale": scale, "means": means, number: "own"}
+        with contextlib.closing(tierce.Elastic({"nest": nest})):
+            assert nest["pairs"][0][0] is model and nest["scale"] is scale and scale == 1
+            assert nest["means"] is means and means[0] is first_mean
+            assert torch.stack(means).tolist() == [[1, 1], [0, 0]]
+            assert list(nest)[3:] == [0] and weights(model) == weights(make_model(0)[0])
+            dist.barrier()
+
+    cluster.found(3, body)
+    assert cluster.end() == [0, 0, 1]
+    assert "nest['pairs'][0][0].0.weight is [9, 4]" in cluster.notes(2, "error")[0]["error"]
+
+
+def test_a_step_is_not_applied_unless_every_rank_commits(cluster):
+    def body(note, number):
+        job = tierce.Elastic({"model": nn.BatchNorm1d(2)})
+        for skippers in [1], [], [0, 1]:
+            with job.attempt() as attempt:
+                note(outcome=None if number in skippers else attempt.commit())
+        assert job.step == 1
+
+    cluster.found(2, body)
+    assert cluster.end() == [0, 0]
+    outcomes = [note["outcome"] for note in cluster.all_notes("outcome")]
+    assert outcomes == [False, True, None, None, True, None]
+
+
+def test_a_failed_attempt_leaves_no_gradients(cluster):
+    def body(note, number):
+        model, optimizer, schedule = make_model(number)
+        job = tierce.Elastic({"model": model})
+        ddp = job.data_parallel(model)
+        while job.step < STEPS:
+            with job.attempt() as attempt:
+                if (number, job.step) == (1, 2):
+                    die()
+                loss(ddp, job.step, job.rank, job.size).backward()
+                if attempt.commit():
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    schedule.step()
+        note(weights=weights(model))
+
+    cluster.found(2, body)
+    cluster.check(reference())
+
+
+def test_the_last_rank_hands_its_state_to_a_waiting_newcomer_before_it_leaves(cluster):
+    def body(note, number):
+        def at(job, now):
+            if (number, job.step, now) == (0, 2, "start"):
+                note(is_ready=True)
+                while not job._members.count_newcomers():
+                    time.sleep(0.005)
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        train(note, seed=number, min_ranks=1, at=at)
+
+    cluster.found(1, body)
+    while not cluster.notes(0, "is_ready") and cluster.processes[0].is_alive():
+        time.sleep(0.005)
+    cluster.join(body)
+    cluster.check(reference())
+    assert cluster.notes(0, "left") == [{"left": 0}]
+
+
 def test_the_programs_own_error_is_not_taken_for_a_loss_that_comes_with_it(cluster):
     def body(note, number):
         job = tierce.Elastic({})
@@ -410,6 +489,8 @@ def test_the_programs_own_errors_and_misuse_are_raised(cluster):
     def body(note, number):
         with pytest.raises(TypeError, match="'rate' is of type float"):
             tierce.Elastic({"rate": 0.1})
+        with pytest.raises(TypeError, match="'rules' cannot be pickled"):
+            tierce.Elastic({"rules": [lambda: 0]})
         with pytest.raises(ValueError, match="min_ranks is 0"):
             tierce.Elastic({}, min_ranks=0)
         job = tierce.Elastic({})

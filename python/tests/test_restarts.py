@@ -35,7 +35,10 @@ print("formed again, with the sum", total.item())
 
 
 @pytest.mark.parametrize("fault", ["worker", "machine"])
-def test_a_job_forms_again_under_two_torchrun_agents(tmp_path, fault):
+def test_a_job_forms_again_under_two_torchrun_agents(tmp_path, monkeypatch, fault):
+    if fault == "machine":
+        # Without this, torchrun never starts a new machine's workers, whatever their backend.
+        monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     (tmp_path / "worker.py").write_text(WORKER)
     port = free_port()
     agents = []

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 
 from ._completer import Completer
 from ._errors import backend_error
@@ -65,7 +66,7 @@ def _join_place(place: Any) -> "Group":
 
 
 def join_group(
-    store: dist.Store,
+    store: Store,
     rank: int,
     size: int,
     timeout: timedelta,

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
+from torch._C._distributed_c10d import PrefixStore, TCPStore
 from torch.distributed import distributed_c10d
 
 from ._backend import Backend
@@ -35,7 +36,7 @@ class ReconfigurableGroup(ProcessGroup):
         self._timeout: timedelta = place.timeout
         self._used_uuids: set[int] = set()
         host = own_host(place.store)
-        self._server = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
+        self._server = TCPStore(host, 0, is_master=True, wait_for_workers=False)
         self._handle = f"tierce:{self._rank:06}:{secrets.token_hex(8)}:{self._server.port}:{host}"
 
     # PyTorch's C++ code asks by these names.
@@ -59,8 +60,8 @@ class ReconfigurableGroup(ProcessGroup):
 
         patience = self._timeout if opts.timeout is None else opts.timeout
         try:
-            server = dist.TCPStore(host, port, timeout=patience) if rank else self._server
-            store = dist.PrefixStore(str(opts.uuid), server)
+            server = TCPStore(host, port, timeout=patience) if rank else self._server
+            store = PrefixStore(str(opts.uuid), server)
             group = join_group(store, rank, size, patience, is_world=True)
         except (dist.DistNetworkError, dist.DistStoreError) as error:
             problem = f"reconfigure cannot reach rank 0 ({host}:{port}): {error}"

@@ -8,7 +8,7 @@ import time
 from datetime import timedelta
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from ._errors import backend_error
 from ._native import Context, Queue, Request, chosen_address
@@ -19,9 +19,9 @@ _SUFFIX = "/0"
 
 def _host_of(store: Store) -> str | None:
     """The host that the user gave for the store, in `MASTER_ADDR` or in a `tcp://` address."""
-    while isinstance(store, dist.PrefixStore):
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
-    return store.host if isinstance(store, dist.TCPStore) else None
+    return store.host if isinstance(store, TCPStore) else None
 
 
 def own_host(store: Store) -> str:

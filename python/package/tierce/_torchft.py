@@ -4,6 +4,7 @@ from datetime import timedelta
 from types import SimpleNamespace
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from ._backend import Backend
 from ._compat import ProcessGroup
@@ -27,7 +28,7 @@ class ProcessGroupTierce(ProcessGroupWrapper):  # type: ignore[misc]
         super().__init__(timeout)
         self._group: Group | None = None
 
-    def _create_pg(self, store: dist.Store, rank: int, world_size: int) -> dist.ProcessGroup:
+    def _create_pg(self, store: Store, rank: int, world_size: int) -> dist.ProcessGroup:
         group = join_group(store, rank, world_size, self._timeout)
         # A stream that had gone ahead of a failed call would end the process that is to survive.
         group.waits_on_host = True

@@ -24,7 +24,8 @@ from .._errors import backend_error
 from .members import Members
 from .notice import Notice
 from .parallel import DataParallel
-from .state import State, as_bytes
+from .parcel import as_bytes
+from .state import State
 from .transfer import Route, choose_route
 
 _log = logging.getLogger("tierce")
@@ -64,6 +65,7 @@ class Attempt:
     def commit(self) -> bool:
         """Returns True if every member applies this step, and then `job.step` has advanced.
 
+        It returns False if a rank was lost too early, or has ended its attempt without a commit.
         Call it once the gradients are whole, and change the state only after it has returned True.
         """
         if not self.is_open or self.outcome is not None:
@@ -152,11 +154,13 @@ class Elastic:
         buffers = self._state.buffers()
         saved = [buffer.clone() for buffer in buffers]
         attempt = self._attempt = Attempt(self)
+        is_cut_short = False
         self._members.watch(True)
         try:
             yield attempt
             if attempt.outcome is None:
-                # The commit is what usually carries this news.
+                # Other ranks may be committing, so this makes the same calls, and votes against.
+                self._share_buffers()
                 self._vote()
         except Exception as error:
             # After a recovery inside the commit, the old groups stay until here, and fail every call.
@@ -167,6 +171,7 @@ class Elastic:
                 raise
             if attempt.outcome:
                 self._standing = _Standing.OWN
+            is_cut_short = True
             if not has_recovered:
                 self._recover(error)
         finally:
@@ -174,6 +179,9 @@ class Elastic:
             self._attempt = None
             if not attempt.outcome:
                 _assign(self._state.buffers(), saved)
+            # A loop that zeroes them only after its update would add them to those of its next try.
+            if is_cut_short or attempt.outcome is False:
+                self._state.clear_gradients()
             if not self._is_closed:
                 self._members.watch(False)
         self._part()
@@ -192,13 +200,13 @@ class Elastic:
             self._members.await_calls()
             self._share_buffers()
             is_prepared = True
-            self._vote()
+            is_agreed = self._vote(commits=True)
         except dist.DistBackendError as error:
             if not self._members.has_lost_one():
                 raise
             return self._recover(error, is_prepared)
-        self._step += 1
-        return True
+        self._step += is_agreed
+        return is_agreed
 
     def _share_buffers(self) -> None:
         """Gives all members rank 0's buffers, as DDP does."""
@@ -216,13 +224,19 @@ class Elastic:
                 buffers, [part.clone().view(like.dtype).view(like.shape) for part, like in pairs]
             )
 
-    def _vote(self) -> None:
-        """The one call that an attempt adds to the program's own."""
+    def _vote(self, commits: bool = False) -> bool:
+        """The one call that an attempt adds to the program's own. Returns whether all ranks commit."""
         wants_to_leave = self._notice.has_come
-        newcomers, leavers = self._members.sum([self._members.count_newcomers(), wants_to_leave])
+        own = [self._members.count_newcomers(), wants_to_leave, commits]
+        newcomers, leavers, committers = self._members.sum(own)
         self._has_newcomers = newcomers > 0
-        self._has_leavers = leavers > 0
-        self._is_leaving = wants_to_leave
+        # The last holders of the state stay for one more step, to hand it to those who are waiting.
+        must_stay = leavers == self.size and self._has_newcomers
+        self._has_leavers = leavers > 0 and not must_stay
+        self._is_leaving = wants_to_leave and not must_stay
+        if self._is_leaving and leavers == self.size and self.rank == 0:
+            _log.warning("every rank is leaving on SIGTERM, so the job ends with this step")
+        return committers == self.size
 
     def _part(self) -> None:
         """Lets go of the ranks that the latest vote has shown to be leaving."""

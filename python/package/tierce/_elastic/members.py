@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import HashStore
 
 from .. import _group as groups
 from .. import _native as native
@@ -50,9 +51,8 @@ class Members:
     def start(self, request: Request, data: Tensor, is_source: bool) -> Call:
         """Starts a broadcast or a message on a flat tensor of bytes."""
         memory = (data.data_ptr(), data.numel(), data)
-        return self._context.start(
-            (request, "uint8", *((memory, None) if is_source else (None, memory)))
-        )
+        input, output = (memory, None) if is_source else (None, memory)
+        return self._context.start((request, "uint8", input, output))
 
     def has_lost_one(self) -> bool:
         """For the time after an error. Returns whether a loss is its cause, and waits to be sure."""
@@ -102,7 +102,7 @@ class Members:
         # Each call would wrap the hook once more, to put the rank before a traceback.
         hook = sys.excepthook
         with groups.handing_over(world):
-            store = dist.HashStore()
+            store = HashStore()
             dist.init_process_group("tierce", store=store, rank=self.rank, world_size=self.size)
         sys.excepthook = hook
         self.generation += 1

@@ -1,6 +1,7 @@
 """Data parallelism that outlives changes of members."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .members import Members
+
+# Newer versions of PyTorch have the first name, and warn of the second.
+_BUFFER_OPTIONS = ("forward_sync_buffers", "broadcast_buffers")
 
 
 class DataParallel(nn.Module):
@@ -23,7 +27,10 @@ class DataParallel(nn.Module):
         self.module = module
         self._members = members
         # The job keeps the parameters and the buffers alike itself.
-        self._options = {"broadcast_buffers": False, "init_sync": False} | options
+        self._options: dict[str, Any] = {"init_sync": False} | options
+        if not options.keys() & _BUFFER_OPTIONS:
+            known = inspect.signature(DistributedDataParallel.__init__).parameters
+            self._options[next(name for name in _BUFFER_OPTIONS if name in known)] = False
         self._hooks: list[tuple[object, Any]] = []
         self._generation = 0
         # In a list, since it must not count as a submodule.

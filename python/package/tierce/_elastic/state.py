@@ -1,7 +1,7 @@
-"""The objects that every member holds alike: how they are compared, sent and restored."""
+"""The objects that every member holds alike: how they are compared, saved and restored."""
 
 import hashlib
-import io
+import itertools
 import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,10 +12,28 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._errors import backend_error
+from .parcel import Parcel, check_packable, is_dense
 
 
 def _shape(tensor: Tensor) -> str:
     return f"{list(tensor.shape)} of {tensor.dtype}"
+
+
+def _is_stateful(item: object) -> bool:
+    return hasattr(item, "load_state_dict")
+
+
+def _fixtures(name: str, item: Any) -> Iterator[tuple[str, Any]]:
+    """Yields the parameters and the stateful objects in an item, however deep in its containers.
+
+    Every rank must have these in the same places. A container's other contents may come and go.
+    """
+    if _is_stateful(item) or isinstance(item, nn.Parameter):
+        yield name, item
+    elif isinstance(item, dict | list | tuple):
+        for key, inner in item.items() if isinstance(item, dict) else enumerate(item):
+            if not isinstance(inner, int | float | str):
+                yield from _fixtures(f"{name}[{key!r}]", inner)
 
 
 def _describe(name: str, item: Any) -> Iterator[tuple[str, str]]:
@@ -33,75 +51,47 @@ def _describe(name: str, item: Any) -> Iterator[tuple[str, str]]:
                 yield f"{name}.param_groups[{number}][{place}]", _shape(parameter)
 
 
-def as_bytes(tensor: Tensor) -> Tensor:
-    """A flat view of a contiguous tensor."""
-    return tensor.reshape(-1).view(torch.uint8)
+def _snapshot(item: Any) -> Any:
+    """Returns the item, with each stateful object in it replaced by its state."""
+    if _is_stateful(item):
+        return item.state_dict()
+    if not any(_is_stateful(fixture) for _, fixture in _fixtures("", item)):
+        return item
+    if isinstance(item, dict):
+        return {key: _snapshot(inner) for key, inner in item.items()}
+    return [_snapshot(inner) for inner in item]
 
 
-def _is_dense(item: object) -> bool:
-    is_plain = type(item) in (Tensor, nn.Parameter)
-    return (
-        is_plain
-        and isinstance(item, Tensor)
-        and item.layout is torch.strided
-        and not item.is_quantized
-    )
+def _restore(item: Any, value: Any, written: set[int]) -> Any:
+    """Gives `item` the value of a snapshot, in place where it can. Returns what is to stand in its place.
 
-
-class _Packer(pickle.Pickler):
-    """Leaves dense tensors out of the pickle, so that they can travel without a copy."""
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.tensors: list[Tensor] = []
-        self._places: dict[tuple[object, ...], int] = {}
-
-    def persistent_id(self, item: Any) -> int | None:
-        if not _is_dense(item):
-            return None
-        # Tied weights travel once.
-        key = (item.device, item.data_ptr(), item.dtype, item.shape, item.stride())
-        if key not in self._places:
-            self._places[key] = len(self.tensors)
-            self.tensors.append(item.detach())
-        return self._places[key]
-
-
-class _Unpacker(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, tensors: list[Tensor]) -> None:
-        super().__init__(file)
-        self._tensors = tensors
-
-    def persistent_load(self, place: int) -> Tensor:
-        return self._tensors[place]
-
-
-class Parcel:
-    """One object's state on its way: a pickle, and the tensors that it refers to, all on the host."""
-
-    def __init__(self, outline: bytes, tensors: list[Tensor] | None = None) -> None:
-        """Without `tensors`, it makes room for them."""
-        self.outline = outline
-        self._pickle, kinds = pickle.loads(outline)
-        self._were_on_gpu = [is_on_gpu for _, _, is_on_gpu in kinds]
-        if tensors is None:
-            tensors = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype, _ in kinds]
-        self.tensors = tensors
-
-    @classmethod
-    def of(cls, value: object) -> "Parcel":
-        file = io.BytesIO()
-        packer = _Packer(file)
-        packer.dump(value)
-        kinds = [(tuple(each.shape), each.dtype, each.is_cuda) for each in packer.tensors]
-        tensors = [each.cpu().resolve_conj().contiguous() for each in packer.tensors]
-        return cls(pickle.dumps((file.getvalue(), kinds)), tensors)
-
-    def open(self, keep_on_host: bool) -> Any:
-        may_move = torch.cuda.is_available() and not keep_on_host
-        places = zip(self.tensors, self._were_on_gpu, strict=True)
-        tensors = [each.cuda() if was_on_gpu and may_move else each for each, was_on_gpu in places]
-        return _Unpacker(io.BytesIO(self._pickle), tensors).load()
+    `written` has the ids of what has been restored so far. An object that stands in two places on
+    this rank, as in `[zeros] * 2`, cannot take two values.
+    """
+    is_repeated = id(item) in written
+    written.add(id(item))
+    if _is_stateful(item):
+        item.load_state_dict(value)
+    elif isinstance(item, Tensor) and isinstance(value, Tensor) and _shape(item) == _shape(value):
+        if is_repeated and not isinstance(item, nn.Parameter):
+            return item if torch.equal(item, value.to(item.device)) else value
+        item.detach().copy_(value)
+    elif is_repeated and not any(_fixtures("", item)):
+        return value
+    elif isinstance(item, dict) and isinstance(value, dict):
+        merged = {key: _restore(item.get(key), new, written) for key, new in value.items()}
+        item.clear()
+        item.update(merged)
+    elif isinstance(item, list | tuple) and isinstance(value, list | tuple):
+        olds = itertools.chain(item, itertools.repeat(None))
+        parts = [_restore(old, new, written) for old, new in zip(olds, value, strict=False)]
+        if isinstance(item, tuple):
+            # A named tuple is made in its own way.
+            return getattr(item, "_make", type(item))(parts)
+        item[:] = parts
+    else:
+        return value
+    return item
 
 
 class State:
@@ -110,20 +100,28 @@ class State:
             raise TypeError(
                 f'the state is a {type(items).__name__}: expected a dict such as {{"model": model}}'
             )
-        for name, item in items.items():
-            if not (isinstance(item, Tensor | dict | list) or hasattr(item, "load_state_dict")):
-                raise TypeError(
-                    f"the state's {name!r} is of type {type(item).__name__}: expected a tensor, a dict, a "
-                    "list, or an object with state_dict and load_state_dict"
-                )
+        self._items = dict(sorted(items.items()))
+        self._fixtures = dict(part for pair in self._items.items() for part in _fixtures(*pair))
+        for name, item in self._fixtures.items():
             if isinstance(item, nn.parallel.DistributedDataParallel):
                 raise TypeError(
                     f"the state's {name!r} is wrapped in DDP: expected the model itself"
                 )
-        self._items = dict(sorted(items.items()))
+        for name, item in self._items.items():
+            if not (isinstance(item, Tensor | dict | list) or _is_stateful(item)):
+                raise TypeError(
+                    f"the state's {name!r} is of type {type(item).__name__}: expected a tensor, a dict, a "
+                    "list, or an object with state_dict and load_state_dict"
+                )
+            # This would otherwise fail only once a newcomer has come, and would end the job.
+            try:
+                check_packable(_snapshot(item))
+            except (pickle.PicklingError, AttributeError, TypeError) as cause:
+                raise TypeError(f"the state's {name!r} cannot be pickled: {cause}") from cause
 
     def description(self) -> dict[str, str]:
-        return dict(part for name, item in self._items.items() for part in _describe(name, item))
+        items = self._items | self._fixtures
+        return dict(part for name, item in items.items() for part in _describe(name, item))
 
     def digest(self) -> int:
         text = repr(sorted(self.description().items()))
@@ -139,31 +137,28 @@ class State:
         )
 
     def pack(self) -> list[Parcel]:
-        def value(item: Any) -> object:
-            return item.state_dict() if hasattr(item, "load_state_dict") else item
-
-        return [Parcel.of(value(item)) for item in self._items.values()]
+        return [Parcel.of(_snapshot(item)) for item in self._items.values()]
 
     def load(self, parcels: list[Parcel]) -> None:
         for item, parcel in zip(self._items.values(), parcels, strict=True):
             # These copy their values to wherever they already are.
             value = parcel.open(keep_on_host=isinstance(item, Tensor | nn.Module))
-            if hasattr(item, "load_state_dict"):
-                item.load_state_dict(value)
-            elif isinstance(item, Tensor):
-                item.detach().copy_(value)
-            elif isinstance(item, dict):
-                item.clear()
-                item.update(value)
-            else:
-                item[:] = value
+            _restore(item, value, set())
 
     def buffers(self) -> list[Tensor]:
         """The state that a forward pass changes, such as the statistics of batch normalisation."""
         found = {}
-        for item in self._items.values():
+        for item in self._fixtures.values():
             for module in item.modules() if isinstance(item, nn.Module) else []:
-                for name, buffer in module.named_buffers(recurse=False):
-                    if name not in module._non_persistent_buffers_set and _is_dense(buffer):
+                for name, buffer in module._buffers.items():
+                    is_kept = name not in module._non_persistent_buffers_set
+                    if is_kept and buffer is not None and is_dense(buffer):
                         found[id(buffer)] = buffer
         return list(found.values())
+
+    def clear_gradients(self) -> None:
+        for item in (self._items | self._fixtures).values():
+            if isinstance(item, nn.Module | Optimizer):
+                item.zero_grad(set_to_none=True)
+            elif isinstance(item, Tensor):
+                item.grad = None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._native import Request
 from .members import Members
-from .state import Parcel, as_bytes
+from .parcel import Parcel, as_bytes
 
 
 class Route:
