@@ -98,11 +98,16 @@ impl HeterParallelContext {
             };
             self.inner.spread_loss();
             let lineage = self.lineage.survivors(&self.processes(&survivors));
+            let lost: Vec<_> = (0..fates.len()).filter(|&rank| fates[rank] != Fate::Live).collect();
             match self.derive(survivors, lineage, self.timeout()) {
+                Ok(smaller) => {
+                    self.inner.membership().job.report_going_on(&self.processes(&lost));
+                    return Ok(smaller);
+                }
                 Err(error) if error.kind() == ErrorKind::RankLost => {
                     failure = Some((error, Instant::now()));
                 }
-                outcome => return outcome,
+                Err(error) => return Err(error),
             }
         }
     }

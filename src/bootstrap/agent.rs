@@ -4,7 +4,7 @@ use super::{
     Environment,
     notes::{AGENT_VARIABLE, Accusation, Address, Charge, Datagram, MAX_ACCUSED, Note},
 };
-use crate::topology::Rank;
+use crate::topology::{ProcessId, Rank};
 use std::{
     io,
     os::{
@@ -35,6 +35,15 @@ impl Agent {
     ) {
         let accused = accused.into_iter().take(MAX_ACCUSED).collect();
         self.tell(Note::Accusation(Accusation { charge, job, accused }));
+    }
+
+    pub fn go_on(&self, job: u64, without: &[ProcessId]) {
+        for some in without.chunks(MAX_ACCUSED) {
+            self.tell(Note::WentOn {
+                job,
+                without: some.iter().map(|process| process.0).collect(),
+            });
+        }
     }
 
     /// It never waits. If a note is lost, the launcher goes by what else it knows.

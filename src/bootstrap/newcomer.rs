@@ -180,10 +180,12 @@ async fn keep_calling(
     loop {
         let answer = ask(&token, &node).await;
         let is_found = answer.is_ok();
+        // Each refusal puts a warning in the job's log.
+        let pause = if matches!(answer, Err(Miss::Refused(_))) { 2 * REFUSAL_GRACE } else { RETRY };
         if answers.send((place, answer)).await.is_err() || is_found {
             return;
         }
-        sleep(RETRY).await;
+        sleep(pause).await;
     }
 }
 

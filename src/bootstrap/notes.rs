@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 
 /// The variable in which an agent gives a rank its [`Address`], as JSON.
 pub(crate) const AGENT_VARIABLE: &str = "_TIERCE_AGENT";
-/// An accusation names at most so many ranks.
+/// A note names at most so many ranks.
 pub(crate) const MAX_ACCUSED: usize = 64;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -39,6 +39,11 @@ pub(crate) enum Note {
         job: u64,
         process: usize,
         nodes: Vec<SocketAddr>,
+    },
+    /// The sender has gone on without these processes of an elastic job.
+    WentOn {
+        job: u64,
+        without: Vec<usize>,
     },
     /// The job that the sender was to join has ended.
     TooLate,

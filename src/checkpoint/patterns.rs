@@ -125,6 +125,9 @@ fn example(model: &Model, ranks: usize) -> Option<(String, i64)> {
 /// The error for a whole model that came without patterns. It ends in a command that can be copied.
 pub(super) fn missing(model: &Model, source: &Path, target: &Path, ranks: usize) -> Error {
     let ending = match example(model, ranks) {
+        _ if ranks == 1 => {
+            "To keep it a Hugging Face model, give --format hugging-face instead.".into()
+        }
         Some(split) => format!(
             "For example:\n  tierce reshard {} {} --ranks {ranks} {}",
             quote(&source.to_string_lossy()),

@@ -210,6 +210,15 @@ impl Job {
         Ok(())
     }
 
+    /// Tells the launcher of an elastic job that losing these processes has not ended it.
+    pub(crate) fn report_going_on(&self, without: &[ProcessId]) {
+        if let Some(agent) = &self.invitation.agent
+            && self.invitation.wait_list.is_open()
+        {
+            agent.go_on(self.shared.table.job, without);
+        }
+    }
+
     /// The longest between two processes, as measured when they joined.
     pub(crate) fn round_trip(&self) -> Duration {
         let RoundTrips { inside, between } = self.shared.table.round_trips;

@@ -4,11 +4,11 @@
 use crate::{
     command::{await_death, tierce},
     growing::count_steps,
-    harness::{IS_RANK, Job, Process, all_succeed, eventually},
+    harness::{IS_RANK, Job, Process, all_succeed, eventually, given},
     hosts::{Hosts, Logged, send},
 };
 use rustix::process::Signal;
-use std::process::Command;
+use std::{path::Path, process::Command};
 
 fn start(mut run: Command, job: &Job, hosts: &Hosts) -> Process {
     run.args([
@@ -115,6 +115,32 @@ fn a_job_that_loses_all_its_ranks_at_once_fails() {
         status.code() == Some(7) && text.contains("it has ended") && !text.contains("restart 2"),
         "{text}"
     );
+}
+
+#[test]
+fn a_ranks_error_fails_the_job_unless_survivors_have_gone_on_without_it() {
+    let job = Job::of(|ctx| {
+        ctx.barrier()?;
+        if ctx.rank() == 0 {
+            std::process::exit(7);
+        }
+        assert!(ctx.barrier().is_err());
+        if given("SHRINKS") == "true" {
+            ctx.shrink()?;
+        }
+        // This rank ends last.
+        eventually("the test's word", || Path::new(&given("DONE")).exists().then_some(()));
+        Ok(())
+    });
+    for (shrinks, code) in [(true, 0), (false, 7)] {
+        let hosts = Hosts::new();
+        let run = with_token(tierce(&format!("run --elastic -n 2 -x SHRINKS={shrinks}")));
+        let launcher = start(run, &job.again(), &hosts);
+        launcher.await_text("; the others go on");
+        std::fs::write(hosts.path("done"), "").unwrap();
+        let (status, text) = launcher.end();
+        assert_eq!(status.code(), Some(code), "{text}");
+    }
 }
 
 #[test]

@@ -147,7 +147,7 @@ impl<'a> Attempt<'a> {
             None => *keep_going && self.evidence.has_success(),
         };
         if has_succeeded {
-            return Ok(());
+            return self.evidence.late_error(&self.names).map_or(Ok(()), Err);
         }
         self.evidence.verdict(&self.names).map_or(Ok(()), Err)
     }
@@ -231,7 +231,9 @@ impl<'a> Attempt<'a> {
     /// A rank or a host has failed.
     fn note_failure(&mut self, what: String) {
         if self.launch.options.keep_going {
-            self.outlets.say(format!("{what}; the others go on"));
+            let others =
+                if self.evidence.is_any_rank_running() { "; the others go on" } else { "" };
+            self.outlets.say(format!("{what}{others}"));
         } else if self.stage == Stage::Running {
             self.enter(Stage::Listening, LAST_WORDS);
         }

@@ -26,6 +26,9 @@ pub(super) struct Evidence {
     members: HashMap<(u64, usize), usize>,
     too_late: HashSet<usize>,
     has_ended_well: bool,
+    /// The members that have exited with an error, and the processes that survivors have gone on without.
+    errors: Vec<MemberError>,
+    outlived: HashSet<(u64, usize)>,
     /// The ranks that failed before the launcher signalled any, earliest first.
     failed: Vec<(usize, ExitStatus, Instant)>,
     /// Each rank's latest accusation.
@@ -34,6 +37,13 @@ pub(super) struct Evidence {
     silent: HashSet<usize>,
     frozen: BTreeSet<usize>,
     lost_hosts: Vec<LostHost>,
+}
+
+struct MemberError {
+    rank: usize,
+    status: ExitStatus,
+    /// Its number in each job that it was in.
+    processes: Vec<(u64, usize)>,
 }
 
 struct LostHost {
@@ -52,6 +62,8 @@ impl Evidence {
             members: HashMap::new(),
             too_late: HashSet::new(),
             has_ended_well: false,
+            errors: Vec::new(),
+            outlived: HashSet::new(),
             failed: Vec::new(),
             accusations: HashMap::new(),
             silent: HashSet::new(),
@@ -81,6 +93,11 @@ impl Evidence {
         if self.too_late.contains(&rank) && (has_failed_before || self.has_success) {
             return;
         }
+        let own = self.members.iter().filter(|(_, member)| **member == rank);
+        let processes: Vec<_> = own.map(|(process, _)| *process).collect();
+        if status.code().is_some_and(|code| code != 0) && !processes.is_empty() {
+            self.errors.push(MemberError { rank, status, processes });
+        }
         self.has_success |= status.success();
         self.has_ended_well = status.success();
         self.failed.retain(|failure| failure.0 != rank);
@@ -91,6 +108,9 @@ impl Evidence {
         match note {
             Note::Accusation(accusation) => self.note_accusation(from, accusation),
             Note::Member { job, process, .. } => _ = self.members.insert((job, process), from),
+            Note::WentOn { job, without } => {
+                self.outlived.extend(without.into_iter().map(|process| (job, process)))
+            }
             Note::TooLate => _ = self.too_late.insert(from),
         }
     }
@@ -132,6 +152,26 @@ impl Evidence {
     /// An elastic job goes by this, since a rank that leaves it early succeeds too.
     pub fn has_ended_well(&self) -> bool {
         self.has_ended_well
+    }
+
+    /// An error that no survivor had to get over has come after the job's last step, as when saving the
+    /// model fails. It counts, whichever rank has ended last.
+    pub fn late_error(&self, names: &[String]) -> Option<Failure> {
+        let is_late =
+            |error: &&MemberError| !error.processes.iter().any(|each| self.outlived.contains(each));
+        let &MemberError { rank, status, .. } = self.errors.iter().find(is_late)?;
+        let host = names[self.hosts[rank]].clone();
+        Some(Failure::Rank(Blame {
+            rank,
+            host,
+            story: Story::Failed,
+            status,
+            others: BTreeSet::new(),
+        }))
+    }
+
+    pub fn is_any_rank_running(&self) -> bool {
+        !self.running.is_empty()
     }
 
     /// Whether the others have ended, and had given up every rank that is still there. After a
