@@ -31,7 +31,7 @@ pub fn join_elastic(py: Python, queue: &Queue) -> PyResult<Context> {
         match py.detach(move || outcome.recv_timeout(TICK)) {
             Ok(joined) => break joined,
             Err(RecvTimeoutError::Timeout) => py.check_signals()?,
-            Err(cause) => return Err(local_error(&cause.to_string())),
+            Err(cause) => return Err(local_error(cause.to_string())),
         }
     };
     let context = joined.map_err(|error| exception(py, &error, &[]))?;

@@ -26,7 +26,7 @@ fn neither_data_nor_control_messages_can_be_read_on_the_way() {
         assert!(ctx.barrier().unwrap_err().to_string().contains(REASON));
         Ok(())
     });
-    let job = job.with("TORCHELASTIC_RUN_ID", IDENTITY);
+    let job = job.with("TIERCE_RESTART_COUNT", IDENTITY);
     for (job, is_readable) in [(job.clone(), true), (encrypting(&job), false)] {
         let relay = Relay::new(&job, 2, &[Harm::None]);
         relay.job.succeeds();

@@ -161,6 +161,8 @@ fn restarts_under_torchrun(is_replaced: bool) {
         );
         let mut agent = installed("torch-newest/bin/torchrun", &flags);
         agent.args(&job.program).env(IS_RANK, "1").env("AGENT", name).env("FOLDER", folder.path());
+        // While torchrun shares its store, it never starts the workers of a new machine.
+        agent.env("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", u8::from(is_replaced).to_string());
         agent.env("IS_REPLACED", is_replaced.to_string()).spawn_logged()
     };
     let first = agent("a");
