@@ -171,6 +171,9 @@ def report(name: str, result: Run) -> None:
         count = next((n for n, step in enumerate(later) if step.size == size), len(later))
         window = later[: count + SETTLING_STEPS]
         start = window[0].start if size == NODES else moment
+        # The witness may still have been applying the step before the victim's last.
+        if size < NODES and window[0].end - moment < usual(size) / 2:
+            start = window.pop(0).end
         return window[-1].end - start - sum(usual(step.size) for step in window)
 
     def spread(values: list[float]) -> str:
