@@ -274,7 +274,7 @@ fn under_paddle_with_servers() {
 #[test]
 #[ignore = "needs Slurm: scripts/test-launchers"]
 fn under_slurm() {
-    let script = include_str!("slurm.sh").replace("TIERCE", env!("CARGO_BIN_EXE_tierce"));
+    let script = include_str!("slurm.sh").replace("COMMAND", env!("CARGO_BIN_EXE_tierce"));
     let text = in_namespaces(&job(), &script).unwrap();
     assert_eq!(text.matches("one of 3 ranks").count(), 12, "{text}");
     assert!(text.contains("task 0 is on n2") && text.contains("without srun"), "{text}");

@@ -34,8 +34,8 @@ trap 'kill $daemons' EXIT
 for _ in $(seq 100); do [ "$(sinfo -h -t idle -o %D 2>/dev/null)" = 2 ] && break; sleep 0.2; done
 
 timeout 60 srun -N 2 -n 3 "$@"
-timeout 60 salloc -w n1 -N 1 -n 3 TIERCE run -- "$@"
-timeout 60 srun -N 2 -n 2 TIERCE run -- "$@" || true
+timeout 60 salloc -w n1 -N 1 -n 3 COMMAND run -- "$@"
+timeout 60 srun -N 2 -n 2 COMMAND run -- "$@" || true
 
 printf 'n2\nn1\nn1\n' > /run/order
 SLURM_HOSTFILE=/run/order timeout 60 srun -n 3 --distribution=arbitrary \
