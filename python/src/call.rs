@@ -1,6 +1,7 @@
 //! A started call. It lets go of its tensors when it ends, whether or not Python still holds it.
 
 use crate::{
+    errors::Front,
     group::{Group, Orphans},
     interrupt::{self, TICK},
     memory::RawStream,
@@ -84,7 +85,8 @@ impl Call {
 /// With the handle gone, the program's own threads may never do so.
 impl Drop for Call {
     fn drop(&mut self) {
-        if self.request.outcome().is_none()
+        if self.group.front == Front::PyTorch
+            && self.request.outcome().is_none()
             && let Some(running) = self.tracker.running().as_mut().filter(|r| !r.owners.is_empty())
         {
             running.token.get_or_insert(NUDGE);

@@ -1,8 +1,9 @@
 //! The context of one process group. Nothing here waits while it holds the interpreter's lock.
 
 use crate::{
+    arrays::Op,
     call::Call,
-    errors::exception,
+    errors::{Front, exception},
     group::Group,
     interrupt::{self, TICK},
     join::join,
@@ -18,7 +19,7 @@ use std::{
 };
 use tierce::{
     HeterParallelContext, Options, Stream,
-    binding::{self, Class, CompletionQueue, RawOp},
+    binding::{self, Class, Collective, CompletionQueue, RawOp},
 };
 
 /// How long closing waits for sends that no receive has matched.
@@ -33,21 +34,40 @@ pub struct Context(pub Arc<Group>);
 impl Context {
     pub fn around(
         context: HeterParallelContext,
+        front: Front,
         queue: Arc<CompletionQueue>,
         members: Vec<usize>,
     ) -> Self {
-        Self::of(Some(context), queue, members, "the process group has been destroyed")
+        let absence = match front {
+            Front::PyTorch => "the process group has been destroyed",
+            Front::Arrays => "the context has been closed",
+        };
+        Self::of(Some(context), front, queue, members, absence)
+    }
+
+    /// Wraps a context that has been made from this one.
+    pub fn derived(&self, context: HeterParallelContext, members: Vec<usize>) -> Self {
+        Self::around(context, self.0.front, self.0.queue.clone(), members)
     }
 
     fn of(
         context: Option<HeterParallelContext>,
+        front: Front,
         queue: Arc<CompletionQueue>,
         members: Vec<usize>,
         absence: &'static str,
     ) -> Self {
         let context = Mutex::new(context.map(Arc::new));
         let wire = OnceLock::new();
-        Self(Arc::new(Group { context, queue, members, wire, absence, orphans: Arc::default() }))
+        Self(Arc::new(Group {
+            context,
+            front,
+            queue,
+            members,
+            wire,
+            absence,
+            orphans: Arc::default(),
+        }))
     }
 
     fn op(&self, step: &Step, timeout: Option<Duration>, stream: Option<&Stream>) -> RawOp {
@@ -77,7 +97,7 @@ impl Context {
         let context = joined.map_err(|error| exception(store.py(), &error, &members))?;
         interrupt::count_presses();
         context.on_long_wait(interrupt::hook);
-        Ok(Self::around(context, queue.0.clone(), members))
+        Ok(Self::around(context, Front::PyTorch, queue.0.clone(), members))
     }
 
     /// A context of these ranks of this one, on the same links and threads. Only they call it.
@@ -90,21 +110,21 @@ impl Context {
         members: Vec<usize>,
     ) -> PyResult<Self> {
         let joined = self.0.detached(py, |parent| Ok(binding::group(parent, &ranks, timeout)))?;
-        let context = joined.map_err(|error| exception(py, &error, &members))?;
-        Ok(Self::around(context, self.0.queue.clone(), members))
+        let context = joined.map_err(|error| self.0.front.exception(py, &error, &members))?;
+        Ok(self.derived(context, members))
     }
 
     /// A context of the ranks that are not `excluded`, on the same links and threads. Only they call it.
     fn shrink(&self, py: Python, excluded: Vec<usize>, members: Vec<usize>) -> PyResult<Self> {
         let context = self.0.detached(py, |parent| binding::shrink_without(parent, &excluded))?;
-        Ok(Self::around(context, self.0.queue.clone(), members))
+        Ok(self.derived(context, members))
     }
 
     /// Stands in for the context of a group that has yet to be reconfigured. It refuses every call.
     #[staticmethod]
     fn unjoined(queue: &Queue) -> Self {
         let absence = "the process group has no members until it is reconfigured";
-        Self::of(None, queue.0.clone(), Vec::new(), absence)
+        Self::of(None, Front::PyTorch, queue.0.clone(), Vec::new(), absence)
     }
 
     /// Gives all its sums this wire format. Only the first call has an effect.
@@ -143,7 +163,7 @@ impl Context {
     /// Makes a call on host memory, on this thread.
     #[pyo3(signature = (step, timeout=None))]
     fn run(&self, py: Python, step: Step, timeout: Option<Duration>) -> PyResult<()> {
-        let op = self.op(&step, timeout, None);
+        let mut op = self.op(&step, timeout, None);
         self.0.detached(py, |context| op.run(context)).map(drop)
     }
 
@@ -202,6 +222,25 @@ impl Context {
         Step::plain(request, input, output)?
             .map(|step| self.start(py, step, None, None))
             .transpose()
+    }
+
+    /// Makes a call on arrays, on this thread. A receive returns its sender.
+    fn run_op(&self, py: Python, op: &Op) -> PyResult<Option<usize>> {
+        let mut raw = op.raw();
+        self.0.detached(py, |context| raw.run(context))
+    }
+
+    fn start_op(&self, py: Python, op: &Op) -> PyResult<Call> {
+        let raw = op.raw();
+        let request = self.0.detached(py, |context| Ok(raw.start(context)))?;
+        Ok(Call::new(request, self.0.clone(), op.owners(py), op.is_on_gpu()))
+    }
+
+    /// Gives its turn to the collective of this name, whose arguments have been refused.
+    fn refuse(&self, py: Python, name: &str) {
+        if let Some(collective) = Collective::named(name) {
+            self.0.if_open(py, |context| binding::refuse(context, collective));
+        }
     }
 
     /// Tells the library that the program is being given the group's failure, if it has failed. A

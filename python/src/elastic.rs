@@ -1,43 +1,17 @@
 //! What `tierce.Elastic` needs of a context beyond its calls: joining without a store, and changes of members.
 
-use crate::{
-    context::Context,
-    errors::{exception, local_error},
-    interrupt::{self, TICK},
-    queue::Queue,
-};
+use crate::{context::Context, errors::Front, interrupt, join::from_env, queue::Queue};
 use pyo3::prelude::*;
-use std::{
-    sync::{
-        Arc, Weak,
-        mpsc::{self, RecvTimeoutError},
-    },
-    thread,
-};
+use std::sync::{Arc, Weak};
 use tierce::{HeterParallelContext, Options, binding};
 
 /// Starts an elastic job by the launcher's variables, or joins the one that `TIERCE_JOIN` names.
 #[pyfunction]
 pub fn join_elastic(py: Python, queue: &Queue) -> PyResult<Context> {
-    let (sender, mut outcome) = mpsc::channel();
-    // It joins on another thread, so that this one can see Ctrl-C.
-    thread::Builder::new().name("tierce-join".into()).spawn(move || {
-        let mut options = Options::default();
-        options.elastic = Some(true);
-        let _ = sender.send(HeterParallelContext::from_env_with(options));
-    })?;
-    let joined = loop {
-        let outcome = &mut outcome;
-        match py.detach(move || outcome.recv_timeout(TICK)) {
-            Ok(joined) => break joined,
-            Err(RecvTimeoutError::Timeout) => py.check_signals()?,
-            Err(cause) => return Err(local_error(cause.to_string())),
-        }
-    };
-    let context = joined.map_err(|error| exception(py, &error, &[]))?;
-    interrupt::count_presses();
-    context.on_long_wait(interrupt::hook);
-    Ok(Context::around(context, queue.0.clone(), Vec::new()))
+    let mut options = Options::default();
+    options.elastic = Some(true);
+    let context = from_env(py, options, Front::PyTorch)?;
+    Ok(Context::around(context, Front::PyTorch, queue.0.clone(), Vec::new()))
 }
 
 /// This process's rank, and the address and site of each rank.
@@ -69,19 +43,19 @@ pub fn has_failed(context: &Context) -> bool {
 #[pyfunction]
 pub fn group_of_all(py: Python, context: &Context, queue: &Queue) -> PyResult<Context> {
     let group = context.0.detached(py, |all| all.group(&Vec::from_iter(0..all.world_size())))?;
-    Ok(Context::around(group, queue.0.clone(), Vec::new()))
+    Ok(Context::around(group, Front::PyTorch, queue.0.clone(), Vec::new()))
 }
 
 #[pyfunction]
 pub fn grow(py: Python, context: &Context) -> PyResult<Option<Context>> {
     let larger = context.0.detached(py, HeterParallelContext::grow)?;
-    Ok(larger.map(|larger| Context::around(larger, context.0.queue.clone(), Vec::new())))
+    Ok(larger.map(|larger| context.derived(larger, Vec::new())))
 }
 
 #[pyfunction]
 pub fn shrink(py: Python, context: &Context) -> PyResult<Context> {
     let survivors = context.0.detached(py, HeterParallelContext::shrink)?;
-    Ok(Context::around(survivors, context.0.queue.clone(), Vec::new()))
+    Ok(context.derived(survivors, Vec::new()))
 }
 
 /// Has every long blocking call of this job give up once one of these members is lost, or no longer. A rank

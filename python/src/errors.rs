@@ -1,14 +1,49 @@
-//! The library's errors as PyTorch's, with the ranks at fault as attributes.
+//! The library's errors as Python's, with the ranks at fault as attributes.
 
 use pyo3::prelude::*;
-use tierce::Error;
+use tierce::{Error, ErrorKind};
 
 pyo3::import_exception!(torch.distributed, DistBackendError);
 
 /// How many of a group's members an error's text lists.
 const SHOWN: usize = 16;
 
-/// An error for which no other rank is at fault.
+/// The interface that a context belongs to, which decides the class of its errors.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Front {
+    PyTorch,
+    /// `tierce.Context`, which must not import PyTorch.
+    Arrays,
+}
+
+impl Front {
+    pub fn exception(self, py: Python, error: &Error, members: &[usize]) -> PyErr {
+        match self {
+            Self::PyTorch => exception(py, error, members),
+            Self::Arrays => own_error(py, error.to_string(), error.kind(), error.ranks()),
+        }
+    }
+
+    /// For a call that cannot be made now.
+    pub fn refusal(self, text: &str) -> PyErr {
+        match self {
+            Self::PyTorch => local_error(text),
+            Self::Arrays => {
+                Python::attach(|py| own_error(py, text.into(), ErrorKind::InvalidInput, &[]))
+            }
+        }
+    }
+}
+
+fn own_error(py: Python, text: String, kind: ErrorKind, ranks: &[usize]) -> PyErr {
+    let class = if kind == ErrorKind::InvalidInput { "InvalidInput" } else { "Error" };
+    let module = py.import("tierce._arrays.errors");
+    let made =
+        module.and_then(|module| module.call_method1(class, (text, format!("{kind:?}"), ranks)));
+    made.map_or_else(|failure| failure, PyErr::from_value)
+}
+
+/// An error of PyTorch's for which no other rank is at fault.
 pub fn local_error(text: impl Into<String>) -> PyErr {
     Python::attach(|py| with_ranks(py, text.into(), &[], &[]))
 }

@@ -1,9 +1,6 @@
 //! What a process group's context and its calls share.
 
-use crate::{
-    errors::{exception, local_error},
-    interrupt,
-};
+use crate::{errors::Front, interrupt};
 use pyo3::prelude::*;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use tierce::{
@@ -17,6 +14,7 @@ pub type Orphans = Arc<Mutex<Vec<Py<PyAny>>>>;
 pub struct Group {
     /// `None` once it is closed.
     pub context: Mutex<Option<Arc<HeterParallelContext>>>,
+    pub front: Front,
     pub queue: Arc<CompletionQueue>,
     /// Its ranks in the world, or none for the world itself.
     pub members: Vec<usize>,
@@ -35,10 +33,10 @@ impl Group {
     pub fn open(&self) -> PyResult<Arc<HeterParallelContext>> {
         if interrupt::is_handling() {
             let problem = "a handler of Ctrl-C cannot make a call while another one waits";
-            return Err(local_error(problem));
+            return Err(self.front.refusal(problem));
         }
         let context = self.slot().clone();
-        context.ok_or_else(|| local_error(self.absence))
+        context.ok_or_else(|| self.front.refusal(self.absence))
     }
 
     /// Runs `work` without the interpreter's lock.
@@ -67,7 +65,7 @@ impl Group {
     }
 
     pub fn exception(&self, py: Python, error: &Error) -> PyErr {
-        exception(py, error, &self.members)
+        self.front.exception(py, error, &self.members)
     }
 
     /// A wait that a signal's handler ends leaves the ranks out of step, so it ends the group too.

@@ -1,6 +1,9 @@
 //! Joins on another thread, so that Python's can serve the store and see Ctrl-C.
 
-use crate::{errors::local_error, interrupt::TICK};
+use crate::{
+    errors::{Front, local_error},
+    interrupt::{self, TICK},
+};
 use pyo3::prelude::*;
 use std::{
     error::Error,
@@ -12,6 +15,8 @@ use tierce::{
     HeterParallelContext, Options, Result, Store,
     binding::{self, from_store_at},
 };
+
+const THREAD_DIED: &str = "the thread that joins has died";
 
 enum Event {
     Set(String, Vec<u8>),
@@ -58,10 +63,30 @@ pub fn join(
             Ok(Event::Joined(joined)) => return Ok(*joined),
             Err(RecvTimeoutError::Timeout) => py.check_signals()?,
             Err(RecvTimeoutError::Disconnected) => {
-                return Err(local_error("the thread that joins has died"));
+                return Err(local_error(THREAD_DIED));
             }
         }
     }
+}
+
+/// Joins by the launcher's variables.
+pub fn from_env(py: Python, options: Options, front: Front) -> PyResult<HeterParallelContext> {
+    let (sender, mut outcome) = mpsc::channel();
+    thread::Builder::new().name("tierce-join".into()).spawn(move || {
+        let _ = sender.send(HeterParallelContext::from_env_with(options));
+    })?;
+    let joined = loop {
+        let outcome = &mut outcome;
+        match py.detach(move || outcome.recv_timeout(TICK)) {
+            Ok(joined) => break joined,
+            Err(RecvTimeoutError::Timeout) => py.check_signals()?,
+            Err(RecvTimeoutError::Disconnected) => return Err(front.refusal(THREAD_DIED)),
+        }
+    };
+    let context = joined.map_err(|error| front.exception(py, &error, &[]))?;
+    interrupt::count_presses();
+    context.on_long_wait(interrupt::hook);
+    Ok(context)
 }
 
 /// The address at which others reach this process, if the variables give one.

@@ -1,5 +1,6 @@
 //! `tierce._native`: a context for Python. It reads tensors through Python, and links to no PyTorch.
 
+mod arrays;
 mod call;
 mod context;
 mod elastic;
@@ -17,6 +18,7 @@ mod tensor;
 mod _native {
     #[pymodule_export]
     use super::{
+        arrays::{Op, Shortcuts, describe, join_from_env, probe},
         call::Call,
         context::Context,
         elastic::{

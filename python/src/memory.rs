@@ -3,13 +3,9 @@
 
 use crate::errors::local_error;
 use pyo3::prelude::*;
-use std::{
-    collections::BTreeMap,
-    sync::{Mutex, PoisonError},
-};
 use tierce::{
-    Device, Result, Stream,
-    binding::{DType, RawBuffer},
+    Result, Stream,
+    binding::{DType, RawBuffer, shared_device},
 };
 
 /// An address, a number of elements, and what keeps them alive. `_plan.py` or `tensor.rs` has checked
@@ -30,18 +26,6 @@ impl Memory {
     }
 }
 
-/// Each GPU is opened once, since that takes several calls to the driver.
-fn device(ordinal: usize) -> Result<Device> {
-    static OPEN: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
-    let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(device) = open.get(&ordinal) {
-        return Ok(device.clone());
-    }
-    let device = Device::open(ordinal)?;
-    open.insert(ordinal, device.clone());
-    Ok(device)
-}
-
 /// A GPU's number, and a `cudaStream_t` of it.
 #[derive(Clone, Copy, FromPyObject)]
 pub struct RawStream(usize, usize);
@@ -49,7 +33,7 @@ pub struct RawStream(usize, usize);
 impl RawStream {
     pub fn open(self) -> Result<Stream> {
         // SAFETY: PyTorch's streams belong to the primary context, and are never destroyed.
-        Ok(unsafe { Stream::from_raw(&device(self.0)?, self.1 as *mut _, ()) })
+        Ok(unsafe { Stream::from_raw(&shared_device(self.0)?, self.1 as *mut _, ()) })
     }
 }
 
@@ -61,7 +45,7 @@ pub struct PrivateStream(Stream);
 impl PrivateStream {
     #[new]
     fn new(py: Python, ordinal: usize) -> PyResult<Self> {
-        let stream = py.detach(|| Stream::new(&device(ordinal)?));
+        let stream = py.detach(|| Stream::new(&shared_device(ordinal)?));
         stream.map(Self).map_err(|error| local_error(error.to_string()))
     }
 

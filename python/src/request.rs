@@ -18,8 +18,14 @@ impl Request {
     }
 
     #[staticmethod]
-    fn all_reduce(op: &str) -> PyResult<Self> {
-        Ok(Self(Kind::AllReduce(reduction(op)?)))
+    #[pyo3(signature = (op, wire=None))]
+    fn all_reduce(op: &str, wire: Option<&str>) -> PyResult<Self> {
+        Ok(Self(Kind::AllReduce(reduction(op, wire)?)))
+    }
+
+    #[staticmethod]
+    fn average() -> Self {
+        Self(Kind::Average)
     }
 
     #[staticmethod]
@@ -28,8 +34,9 @@ impl Request {
     }
 
     #[staticmethod]
-    fn reduce(op: &str, root: usize) -> PyResult<Self> {
-        Ok(Self(Kind::Reduce { reduction: reduction(op)?, root }))
+    #[pyo3(signature = (op, root, wire=None))]
+    fn reduce(op: &str, root: usize, wire: Option<&str>) -> PyResult<Self> {
+        Ok(Self(Kind::Reduce { reduction: reduction(op, wire)?, root }))
     }
 
     #[staticmethod]
@@ -43,13 +50,19 @@ impl Request {
     }
 
     #[staticmethod]
-    fn reduce_scatter(op: &str) -> PyResult<Self> {
-        Ok(Self(Kind::ReduceScatter(reduction(op)?)))
+    #[pyo3(signature = (op, wire=None))]
+    fn reduce_scatter(op: &str, wire: Option<&str>) -> PyResult<Self> {
+        Ok(Self(Kind::ReduceScatter(reduction(op, wire)?)))
     }
 
     #[staticmethod]
     fn all_to_all(sent: Vec<usize>, expected: Vec<usize>) -> Self {
         Self(Kind::AllToAllVarying { sent: sent.into(), expected: expected.into() })
+    }
+
+    #[staticmethod]
+    fn all_to_all_equal() -> Self {
+        Self(Kind::AllToAll)
     }
 
     #[staticmethod]
@@ -78,13 +91,18 @@ impl Request {
     fn recv(sender: Option<usize>, tag: u64) -> Self {
         Self(Kind::Recv { from: sender, tag })
     }
+
+    #[staticmethod]
+    fn send_recv(to: usize, sender: usize) -> Self {
+        Self(Kind::SendRecv { to, from: sender })
+    }
 }
 
 fn unknown(what: &str, name: &str) -> PyErr {
     PyValueError::new_err(format!("there is no {what} {name}"))
 }
 
-fn reduction(name: &str) -> PyResult<Reduction> {
+fn reduction(name: &str, wire: Option<&str>) -> PyResult<Reduction> {
     let op = match name {
         "SUM" => ReduceOp::Sum,
         "AVG" => ReduceOp::Avg,
@@ -96,7 +114,10 @@ fn reduction(name: &str) -> PyResult<Reduction> {
         "BXOR" => ReduceOp::BitXor,
         _ => return Err(unknown("operation", name)),
     };
-    Ok(op.into())
+    Ok(match wire {
+        Some(wire) => op.over(wire_format(wire)?),
+        None => op.into(),
+    })
 }
 
 pub fn wire_format(name: &str) -> PyResult<Wire> {
@@ -118,6 +139,10 @@ pub const TYPES: [(&str, DType); 12] = [
     ("uint64", DType::U64),
     ("bool", DType::Bool),
 ];
+
+pub fn name_of(dtype: DType) -> &'static str {
+    TYPES.iter().find(|known| known.1 == dtype).map_or("", |known| known.0)
+}
 
 pub fn element_type(name: &str) -> PyResult<DType> {
     let known = TYPES.iter().find(|known| known.0 == name);

@@ -52,6 +52,7 @@ impl<'py> Step<'py> {
             kind: request.0.clone(),
             input: input.as_ref().map(|input| input.buffer(*dtype, stream)),
             output: output.as_ref().map(|output| output.buffer(*dtype, stream)),
+            list: Vec::new(),
             // PyTorch times a message only while it is waited for, and programs leave one open for hours.
             timeout: if request.0.is_message() { Some(Duration::MAX) } else { timeout },
         }

@@ -20,16 +20,17 @@ def start_alone(backend):
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
 
 
-def test_tierce_may_be_imported_first_and_loads_little_until_it_is_used():
+@pytest.mark.parametrize("autoload", ["0", "1"])
+def test_tierce_may_be_imported_first_and_loads_little_until_it_is_used(autoload):
     program = """
 import sys, tierce
-print(*sorted(name for name in sys.modules if name.startswith("tierce")))
 import importlib.metadata, torch.distributed as dist
+print(*sorted(name for name in sys.modules if name.startswith("tierce")))
 assert tierce.__version__ == importlib.metadata.version("tierce")
 dist.init_process_group("tierce", store=dist.HashStore(), rank=0, world_size=1)
 print(dist.get_backend())
 """
-    printed = succeeds(sys.executable, "-c", program)
+    printed = succeeds(sys.executable, "-c", program, TORCH_DEVICE_BACKEND_AUTOLOAD=autoload)
     assert printed.splitlines() == ["tierce tierce._compat tierce._options", "tierce"]
 
 

@@ -1,129 +1,46 @@
-//! Calls on raw memory, for bindings to other languages. It is not part of the stable interface.
-//!
-//! A binding knows a buffer's type only at run time, and cannot promise that a `bool` is 0 or 1. So
-//! its memory is only ever seen as bytes here, and only an output is ever borrowed mutably.
-#![allow(unsafe_code)]
+//! What bindings to other languages need beyond the public API. It is not part of the stable interface.
 
 pub use super::{
     exclusion::shrink_without,
+    raw::{RawBuffer, RawOp, have_overlap, overlap, run_on_host},
     stats::{LinkStats, Stats, stats},
     store::from_store_at,
 };
 pub use crate::{
     control::applies_step,
+    cuda::{gpu_of, has_driver, shared_device},
     element::DType,
     engine::{CompletionQueue, Request},
     op::{Class, Collective, Kind},
 };
 
-use super::context::HeterParallelContext;
+use super::{context::HeterParallelContext, message_calls::Envelope};
 use crate::{
     bootstrap::{Environment, Options},
-    cuda::{DeviceSlice, Stream},
-    element::{Bytes, Wire},
-    engine::{OwnedOp, Started},
+    cuda::Stream,
     error::Result,
-    op::{Buffers, Op, Operand},
 };
-use std::{net::IpAddr, ptr::NonNull, slice, time::Duration};
+use std::{net::IpAddr, time::Duration};
 
-/// Elements of one type, on the host or on a GPU.
-pub struct RawBuffer {
-    dtype: DType,
-    host: NonNull<[u8]>,
-    device: Option<DeviceSlice<u8>>,
+/// Blocks until a started call has ended. Its error then counts as given to the program.
+pub fn wait(request: &Request) -> Result<Option<usize>> {
+    request.wait().inspect_err(|error| request.acknowledge(error))
 }
 
-// SAFETY: it stands for a slice.
-unsafe impl Send for RawBuffer {}
-
-impl RawBuffer {
-    /// `len` elements at `address`, which is on the GPU of `stream` if there is one.
-    ///
-    /// # Safety
-    /// Until the call that is given the buffer has ended, they must be valid and aligned, and nothing
-    /// else may write them. Those of an output must be writable, and nothing else may read them.
-    pub unsafe fn new(dtype: DType, address: usize, len: usize, stream: Option<&Stream>) -> Self {
-        let bytes = len * dtype.size();
-        // SAFETY: the caller's promise.
-        let device = stream.map(|stream| unsafe {
-            DeviceSlice::from_raw_parts(stream, address as u64, bytes, ())
-        });
-        let start = NonNull::new(address as *mut u8).filter(|_| bytes > 0 && device.is_none());
-        let host = match start {
-            Some(start) => NonNull::slice_from_raw_parts(start, bytes),
-            None => NonNull::from(&mut [][..]),
-        };
-        Self { dtype, host, device }
-    }
-
-    fn operand<H>(&self, host: H) -> Operand<'_, H> {
-        let device = self.device.as_ref().map(|slice| &slice.region);
-        Operand {
-            dtype: self.dtype,
-            bytes: device.map_or(self.host.len(), |region| region.bytes),
-            host,
-            device,
-        }
-    }
+/// Makes `stream` wait for a started call. An error counts as given to the program.
+pub fn follow(request: &Request, stream: &Stream) -> Result<()> {
+    request.order_before(stream).inspect_err(|error| request.acknowledge(error))
 }
 
-/// One call. One that works in place has only an output, and one that only reads has only an input.
-#[allow(missing_docs)]
-pub struct RawOp {
-    pub kind: Kind<'static>,
-    pub input: Option<RawBuffer>,
-    pub output: Option<RawBuffer>,
-    /// How long it waits for live ranks, if not for as long as its context does.
-    pub timeout: Option<Duration>,
+/// Gives its turn to a collective whose arguments a binding has refused. Ranks that did make the call
+/// then hear of a mismatch. They would otherwise wait, or take this rank's next call for it.
+pub fn refuse(context: &HeterParallelContext, collective: Collective) {
+    RawOp::new(Kind::Refused(collective), None, None).start(context);
 }
 
-impl OwnedOp for RawOp {
-    fn op(&mut self) -> Op<'_, '_> {
-        // SAFETY: the promise made to `RawBuffer::new`.
-        let input = self.input.as_ref().map(|input| input.operand(unsafe { input.host.as_ref() }));
-        let output = self.output.as_ref().map(|output| {
-            // SAFETY: as above, and `self` is borrowed for as long as the bytes are.
-            let bytes = unsafe {
-                slice::from_raw_parts_mut(output.host.as_ptr().cast(), output.host.len())
-            };
-            output.operand(Bytes::of(output.dtype, bytes))
-        });
-        Op {
-            kind: &self.kind,
-            buffers: Buffers { input, output, list: None },
-            timeout: self.timeout,
-        }
-    }
-}
-
-impl RawOp {
-    /// Gives a reduction this wire format in place of its context's. Other calls have none.
-    #[inline]
-    pub fn set_wire(&mut self, wire: Wire) {
-        if let Kind::AllReduce(reduction)
-        | Kind::Reduce { reduction, .. }
-        | Kind::ReduceScatter(reduction) = &mut self.kind
-        {
-            reduction.wire = Some(wire);
-        }
-    }
-
-    /// Makes the call on this thread. A receive returns its sender.
-    pub fn run(mut self, context: &HeterParallelContext) -> Result<Option<usize>> {
-        context.inner.run(self.op())
-    }
-
-    /// Starts the call. Its error counts as given to the program only once
-    /// [`check`](HeterParallelContext::check) has given it.
-    pub fn start(self, context: &HeterParallelContext) -> Request {
-        context.inner.start(Started { op: Box::new(self), guard: None, is_queued: true })
-    }
-
-    /// Puts a collective into the CUDA graph that its buffers' stream is capturing.
-    pub fn capture(mut self, context: &HeterParallelContext) -> Result<()> {
-        context.inner.capture(self.op())
-    }
+/// The type of a message's elements.
+pub fn type_of(envelope: &Envelope) -> DType {
+    envelope.dtype
 }
 
 /// As [`group`](HeterParallelContext::group), with a timeout of its own from its join on.

@@ -18,7 +18,7 @@ pub struct Envelope {
     pub tag: u64,
     /// The number of elements.
     pub len: usize,
-    dtype: DType,
+    pub(super) dtype: DType,
 }
 
 impl Envelope {

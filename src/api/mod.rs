@@ -17,6 +17,7 @@ mod newcomer;
 mod on_stream;
 mod owned;
 mod pending;
+mod raw;
 mod scope;
 mod started_calls;
 mod stats;

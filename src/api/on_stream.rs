@@ -1,6 +1,9 @@
 //! The form of each call that only queues it on its buffers' streams.
 
-use super::context::HeterParallelContext;
+use super::{
+    binding::{follow, wait},
+    context::HeterParallelContext,
+};
 use crate::{
     cuda::{DeviceSlice, Region, Stream},
     element::{Element, Reduction},
@@ -47,15 +50,13 @@ impl Queued {
     /// # Errors
     /// Those of the blocking form.
     pub fn wait(self) -> Result<()> {
-        let wait =
-            |request: &Request| request.wait().inspect_err(|error| request.acknowledge(error));
         self.0.iter().try_for_each(|request| wait(request).map(drop))
     }
 
     fn before<'a>(self, streams: impl IntoIterator<Item = &'a Stream>) -> Result<Self> {
         for stream in streams {
             for request in &self.0 {
-                request.order_before(stream).inspect_err(|error| request.acknowledge(error))?;
+                follow(request, stream)?;
             }
         }
         Ok(self)

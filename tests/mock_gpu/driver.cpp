@@ -126,6 +126,19 @@ int cuMemHostAlloc(void** memory, size_t bytes, unsigned flags) {
     return allocate_pinned(memory, bytes);
 }
 
+// As the real one, it succeeds for memory that it does not know, and needs no context.
+int cuPointerGetAttributes(unsigned count, const int* attributes, void** answers, Address address) {
+    enum { MEMORY_TYPE = 2, DEVICE_ORDINAL = 9 };
+    enum { PAGEABLE, PINNED, DEVICE };
+    const int type = is_on_device((void*)address) ? DEVICE : is_pinned((void*)address) ? PINNED : PAGEABLE;
+    const int ordinal = type == DEVICE ? gpu_of(address) : type == PINNED ? 0 : -2;
+    for (unsigned i = 0; i < count; ++i) {
+        require(attributes[i] == MEMORY_TYPE || attributes[i] == DEVICE_ORDINAL, "the mock knows the attribute");
+        *(int*)answers[i] = attributes[i] == MEMORY_TYPE ? type : ordinal;
+    }
+    return SUCCESS;
+}
+
 int cuMemFree_v2(Address address) { return deallocate(address); }
 int cuMemFreeHost(void* memory) { return deallocate_pinned(memory); }
 

@@ -18,6 +18,7 @@ using Blocks = std::map<Address, size_t>;
 struct Memory {
     std::mutex lock;
     Blocks device, pinned;
+    std::map<Address, int> gpus;
     int file = memfd_create("mock GPU", MFD_CLOEXEC);
     char* shown = (char*)mmap(nullptr, ARENA, PROT_NONE, MAP_SHARED, file, 0);
     char* hidden = (char*)mmap(nullptr, ARENA, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
@@ -42,13 +43,18 @@ static bool contains(const Blocks& blocks, Address address, size_t bytes) {
 bool is_on_device(const void* pointer) { return contains(memory().device, Address(pointer), 1); }
 bool is_pinned(const void* pointer) { return contains(memory().pinned, Address(pointer), 1); }
 
+int gpu_of(Address address) {
+    const std::lock_guard<std::mutex> guard(memory().lock);
+    return std::prev(memory().gpus.upper_bound(address))->second;
+}
+
 char* resolve(Address address, size_t bytes) {
     require(contains(memory().device, address, bytes), "device memory is used within a live allocation");
     return memory().hidden + (address - Address(memory().shown));
 }
 
 int allocate(Address* address, size_t bytes) {
-    current_gpu();
+    const int gpu = current_gpu();
     if (breaks_a_capture()) return CAPTURE_UNSUPPORTED;
     if (bytes == 0) return INVALID_VALUE;
     Memory& arena = memory();
@@ -56,6 +62,7 @@ int allocate(Address* address, size_t bytes) {
     if (bytes > ARENA - arena.used - 2 * PAGE) return OUT_OF_MEMORY;
     *address = Address(arena.shown + arena.used);
     arena.device[*address] = bytes;
+    arena.gpus[*address] = gpu;
     add_to_count("bytes allocated", bytes);
     memset(arena.hidden + arena.used, 0xab, std::min(bytes, PAGE));
     arena.used += (bytes / PAGE + 2) * PAGE;
@@ -73,6 +80,7 @@ int deallocate(Address address) {
     const size_t offset = address - Address(arena.shown);
     fallocate(arena.file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, arena.device.at(address) + PAGE);
     arena.device.erase(address);
+    arena.gpus.erase(address);
     --live_objects;
     return SUCCESS;
 }

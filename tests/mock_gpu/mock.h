@@ -83,6 +83,8 @@ int allocate_pinned(void** memory, size_t bytes);
 int deallocate_pinned(void* memory);
 bool is_on_device(const void* pointer);
 bool is_pinned(const void* pointer);
+// The GPU whose memory this is.
+int gpu_of(Address address);
 // Where the mock keeps device memory, which must be allocated. Its own address faults on the host.
 char* resolve(Address address, size_t bytes);
 
