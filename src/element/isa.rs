@@ -1,6 +1,7 @@
 //! Chooses a vector instruction set at run time, so that a default build uses all of the CPU.
 #![allow(unsafe_code)]
 
+use super::float_mode::DefaultMode;
 use half::f16;
 use std::sync::LazyLock;
 
@@ -44,6 +45,7 @@ impl Isa {
     /// Compiles `body`, which must be inlined, once for each instruction set, and runs this one.
     #[inline(always)]
     pub(super) fn run(self, body: impl FnOnce()) {
+        let _mode = DefaultMode::enter();
         match self.0 {
             Level::Plain => body(),
             // SAFETY: only `available` makes this level, having detected its features.

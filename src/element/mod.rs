@@ -3,6 +3,7 @@
 mod convert;
 mod copy;
 mod encoding;
+mod float_mode;
 mod isa;
 mod loops;
 mod reducer;
