@@ -1,4 +1,4 @@
-"""Builds native.rs against the working tree or an earlier commit."""
+"""Builds native.rs against the working tree or an earlier commit, and timed.c against the working tree."""
 
 import subprocess
 import sys
@@ -52,3 +52,12 @@ def build_native(name: str, library: Path) -> Path:
     if built.returncode != 0:
         sys.exit(f"native.rs did not build against {library}.")
     return target / "release" / name
+
+
+def build_in_c() -> Path:
+    prefix = PEERS / "tierce-c"
+    subprocess.run([ROOT / "c/install", prefix], check=True)
+    sources = [HERE / "timed.c", HERE / "calls_tierce.c"]
+    flags = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-ltierce"]
+    subprocess.run(["gcc", "-O2", "-o", prefix / "timed", *sources, *flags], check=True)
+    return prefix / "timed"

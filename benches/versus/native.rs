@@ -211,7 +211,7 @@ fn main() -> std::result::Result<(), Box<dyn Error>> {
         let Measurement { time_us, wrong } = measure(&ctx, call, bytes.parse()?, turns.parse()?)?;
         if ctx.rank() == 0 {
             println!(
-                r#"{{"call": "{name}", "bytes": {bytes}, "time_us": {time_us:.2}, "wrong": {wrong}}}"#
+                r#"{{"call": "{name}", "bytes": {bytes}, "time_us": {time_us:.3}, "wrong": {wrong}}}"#
             );
         }
     }

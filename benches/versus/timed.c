@@ -1,37 +1,35 @@
-// Times MPI's calls by the method that versus.py describes, on the same data as native.rs.
+// Times a C library's calls by the method that versus.py describes, on the same data as native.rs.
+// Link it with calls_mpi.c or calls_tierce.c.
 // Start it on every rank with arguments of the form CALL:BYTES:TURNS. It prints one line of JSON
 // for each.
-#include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
-enum { WARM_UP = 2, SMALL_BYTES = 64 << 10, SMALL_BATCH = 20, BUCKET_COUNT = 16, PERIOD = 7 };
+#include "calls.h"
+
+enum { WARM_UP = 2, SMALL_BYTES = 64 << 10, SMALL_BATCH = 20, PERIOD = 7 };
 // An output starts with this value, so that a call which fails to write it is noticed.
 static const float UNWRITTEN = 99;
 
-typedef enum {
-    ALL_REDUCE,
-    BROADCAST,
-    ALL_GATHER,
-    REDUCE_SCATTER,
-    ALL_TO_ALL,
-    SEND_RECV,
-    SKEWED,
-    BUCKETS
-} Call;
 static const char *NAMES[] = {"all_reduce", "broadcast", "all_gather", "reduce_scatter",
                               "all_to_all", "send_recv", "skewed",     "buckets"};
 
-static int rank;
-static int world;
+int rank;
+int world;
 // This holds the sum of all ranks' inputs, over one period.
 static float sums[PERIOD];
 
-_Noreturn static void fail(const char *problem, const char *argument) {
+_Noreturn void fail(const char *problem, const char *argument) {
     fprintf(stderr, "%s %s\n", problem, argument);
-    MPI_Abort(MPI_COMM_WORLD, 2);
     exit(2);
+}
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec * 1e-9;
 }
 
 static int ascending(const void *a, const void *b) {
@@ -42,8 +40,7 @@ static int ascending(const void *a, const void *b) {
 
 static float value(int owner, long i) { return (float)((i + owner * owner) % PERIOD - 3); }
 
-// Gives the position at which the part for rank `to` starts, in the skewed input of rank `from`.
-static long skewed_start(int from, int to, long share) {
+long skewed_start(int from, int to, long share) {
     return share / 4 * (to + (to + from >= world ? 3 * world : 0));
 }
 
@@ -66,42 +63,6 @@ static long output_length(Call call, long count, long share) {
     case ALL_TO_ALL:
     case SKEWED: return share * world;
     default: return count;
-    }
-}
-
-static void exchange_skewed(const float *in, float *out, long share) {
-    int starts[world];
-    int counts[world];
-    for (int to = 0; to < world; to++) {
-        starts[to] = skewed_start(rank, to, share);
-        counts[to] = skewed_start(rank, to + 1, share) - starts[to];
-    }
-    MPI_Alltoallv(in, counts, starts, MPI_FLOAT, out, counts, starts, MPI_FLOAT, MPI_COMM_WORLD);
-}
-
-static void reduce_buckets(float *out, long count) {
-    MPI_Request started[BUCKET_COUNT];
-    long part = count / BUCKET_COUNT;
-    for (int k = 0; k < BUCKET_COUNT; k++) {
-        MPI_Iallreduce(MPI_IN_PLACE, out + k * part, part, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD,
-                       &started[k]);
-    }
-    MPI_Waitall(BUCKET_COUNT, started, MPI_STATUSES_IGNORE);
-}
-
-static void run(Call call, const float *in, float *out, long count, long share) {
-    MPI_Comm all = MPI_COMM_WORLD;
-    switch (call) {
-    case ALL_REDUCE: MPI_Allreduce(MPI_IN_PLACE, out, count, MPI_FLOAT, MPI_SUM, all); break;
-    case BROADCAST: MPI_Bcast(out, count, MPI_FLOAT, 0, all); break;
-    case ALL_GATHER: MPI_Allgather(in, share, MPI_FLOAT, out, share, MPI_FLOAT, all); break;
-    case REDUCE_SCATTER: MPI_Reduce_scatter_block(in, out, share, MPI_FLOAT, MPI_SUM, all); break;
-    case ALL_TO_ALL: MPI_Alltoall(in, share, MPI_FLOAT, out, share, MPI_FLOAT, all); break;
-    case SKEWED: exchange_skewed(in, out, share); break;
-    case BUCKETS: reduce_buckets(out, count); break;
-    case SEND_RECV:
-        MPI_Sendrecv(in, count, MPI_FLOAT, (rank + 1) % world, 0, out, count, MPI_FLOAT,
-                     (rank + world - 1) % world, 0, all, MPI_STATUS_IGNORE);
     }
 }
 
@@ -141,24 +102,24 @@ static void measure(Call call, long bytes, int turns) {
         for (int k = 0; k < batch; k++) {
             memcpy(outputs + k * out_length, initial, out_length * sizeof(float));
         }
-        MPI_Barrier(MPI_COMM_WORLD);
-        double began = MPI_Wtime();
+        barrier();
+        double began = now();
         for (int k = 0; k < batch; k++) {
             run(call, input, outputs + k * out_length, out_length, share);
         }
-        if (turn >= 0) seconds[turn] = (MPI_Wtime() - began) / batch;
-        MPI_Barrier(MPI_COMM_WORLD);
+        if (turn >= 0) seconds[turn] = (now() - began) / batch;
+        barrier();
     }
 
     long wrong = 0;
     for (long i = 0; i < out_length * batch; i++) {
         wrong += outputs[i] != expected(call, i % out_length, share);
     }
-    MPI_Allreduce(MPI_IN_PLACE, seconds, turns, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-    MPI_Allreduce(MPI_IN_PLACE, &wrong, 1, MPI_LONG, MPI_SUM, MPI_COMM_WORLD);
+    take_maxima(seconds, turns);
+    wrong = sum_over_ranks(wrong);
     qsort(seconds, turns, sizeof(double), ascending);
     if (rank == 0) {
-        printf("{\"call\": \"%s\", \"bytes\": %ld, \"time_us\": %.2f, \"wrong\": %ld}\n",
+        printf("{\"call\": \"%s\", \"bytes\": %ld, \"time_us\": %.3f, \"wrong\": %ld}\n",
                NAMES[call], bytes, seconds[turns / 2] * 1e6, wrong);
         fflush(stdout);
     }
@@ -176,9 +137,7 @@ static Call call_named(const char *name) {
 }
 
 int main(int argc, char **argv) {
-    MPI_Init(&argc, &argv);
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &world);
+    join();
     for (int i = 0; i < PERIOD; i++) {
         for (int owner = 0; owner < world; owner++) sums[i] += value(owner, i);
     }
@@ -191,5 +150,5 @@ int main(int argc, char **argv) {
         }
         measure(call_named(name), bytes, turns);
     }
-    return MPI_Finalize();
+    return leave();
 }
