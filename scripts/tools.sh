@@ -47,6 +47,20 @@ install_crate() {
     PATH=$folder/bin:$PATH
 }
 
+# Usage: install_jax
+# Installs what the tests of tierce.Context need, with no PyTorch, in $TIERCE_TOOLS/jax.
+install_jax() {
+    install_python jax jax ml_dtypes mypy numpy pytest safetensors
+}
+
+# Usage: install_cross_rust
+# Puts on the PATH a Rust that builds for both x86-64 and AArch64, with its C compiler for AArch64.
+install_cross_rust() {
+    install_conda cross-rust rust=1.94 rust-std-aarch64-unknown-linux-gnu=1.94 gcc_impl_linux-aarch64=14 \
+        sysroot_linux-aarch64=2.28
+    PATH=$TIERCE_TOOLS/cross-rust/bin:$PATH
+}
+
 # Usage: install_pytorch VERSION
 # Installs PyTorch, and what the backend's tests need, in $TIERCE_TOOLS/torch-VERSION. The version is
 # "newest" or like "2.11" for PyPI's CUDA build, and like "2.7-cpu" for conda-forge's CPU build.
