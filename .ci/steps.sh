@@ -27,30 +27,46 @@ run_step() (
     "step_$1"
 )
 
-# Runs each of `steps`, even after a failure, and ends with a table. It fails if any step did.
-run_steps() {
+# Usage: run_lane NAME...
+# Runs each step, even after a failure, and leaves its row of the table in $scratch.
+run_lane() {
     local name status wall user system row
-    local rows=() failed=()
     local TIMEFORMAT='%0R %0U %0S'
-    for name in "${steps[@]}"; do
+    for name; do
         echo "=== $name"
         # Inside an `if` or before `||`, bash would ignore `set -e` all through the step.
         set +e
-        { time run_step "$name" 2>&3; } 3>&2 2>"$scratch/time"
+        { time run_step "$name" 2>&3; } 3>&2 2>"$scratch/$name.time"
         status=$?
         set -e
-        read -r wall user system < <(tail -1 "$scratch/time")
+        read -r wall user system < <(tail -1 "$scratch/$name.time")
         printf -v row '%-16s %5d s %5d s of CPU' "$name" "$wall" $((user + system))
-        if [ $status != 0 ]; then
-            row+="  FAILED"
+        [ $status = 0 ] || row+="  FAILED"
+        echo "=== $row"
+        echo "$row" >"$scratch/$name.row"
+    done
+}
+
+# Usage: run_side_by_side 'NAME...' 'NAME...'
+# Runs two lanes of steps at once. The second one's output follows that of the first.
+run_side_by_side() {
+    run_lane $2 &>"$scratch/second-lane" &
+    local second=$!
+    run_lane $1
+    wait $second
+    cat "$scratch/second-lane"
+}
+
+# Prints the table of `steps`, and fails if any of them did.
+report_steps() {
+    local name failed=()
+    echo
+    for name in "${steps[@]}"; do
+        cat "$scratch/$name.row"
+        if grep -q FAILED "$scratch/$name.row"; then
             failed+=("$name")
         fi
-        echo "=== $row"
-        rows+=("$row")
     done
-
-    echo
-    printf '%s\n' "${rows[@]}"
     printf '%-16s %5d s\n' total $SECONDS
     if [ ${#failed[@]} != 0 ]; then
         echo "failed: ${failed[*]}" >&2

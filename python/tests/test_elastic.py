@@ -23,7 +23,7 @@ from torch import nn
 STEPS = 8
 BATCH = 12
 # `.ci/full` kills a rank at each of the job's own calls, and other runs at a share of them.
-STRIDE = 1 if os.environ.get("TEST_EVERY_POINT") else 5
+STRIDE = 1 if os.environ.get("TEST_EVERY_POINT") else 9
 
 
 def make_model(seed, width=8, normalises=False):
