@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import socket
 import sys
 import traceback
@@ -21,6 +22,8 @@ def _rank(body, variables):
     code = 1
     try:
         os.environ.update(variables)
+        # A shell has its background jobs ignore Ctrl-C.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         with tierce.Context.from_env() as ctx:
             body(ctx)
         code = 0

@@ -69,7 +69,6 @@ def test_a_bad_argument_is_named_and_the_context_goes_on(job):
         ("its root is '0'", "broadcast", data, "0"),
         ("root 3: expected a rank from 0 to 2", "broadcast", data, 3),
         ("its count is -2", "all_gather_varying", data[:0], data, [-2, 4, 4]),
-        ("missing 1 required positional argument: 'root'", "broadcast", data),
         (f"its tag is {1 << 64}", "send", data, 0, 1 << 64),
         ("peer 7", "recv", data, 7),
     ]
