@@ -36,7 +36,9 @@ class Envelope(NamedTuple):
 
 
 def _method(
-    build: _Builder[...], finish: Callable[[native.Context, native.Op], Any], result: object
+    build: Callable[..., native.Op],
+    finish: Callable[[native.Context, native.Op], Any],
+    result: object,
 ) -> Callable[..., Any]:
     name = build.__name__
 
