@@ -43,16 +43,15 @@ def _method(
     name = build.__name__
 
     def call(self: "Context", /, *arguments: Any, **named: Any) -> Any:
-        if self._await_compiled is not None:
-            self._await_compiled()
+        context = self._catch_up()
         try:
             op = build(self, *arguments, **named)
         except Exception as problem:
-            self._native.refuse(_COLLECTIVES.get(name, name))
+            context.refuse(_COLLECTIVES.get(name, name))
             if isinstance(problem, TypeError | ValueError):
                 raise InvalidInput(f"{name} is refused: {problem}") from None
             raise
-        return finish(self._native, op)
+        return finish(context, op)
 
     call.__name__ = name
     call.__doc__ = build.__doc__
