@@ -2,6 +2,7 @@
 
 use super::{
     batch::Batches,
+    case::Case,
     events::{Output, Periods},
     facts::Facts,
 };
@@ -10,74 +11,13 @@ use crate::{
     op::Signature,
     topology::{ContextId, ProcessId},
 };
-use std::collections::{BTreeMap, HashMap, VecDeque};
-
-/// The age at which a case's processes are asked where they stand. By then, those that were about to
-/// enter the call have.
-const ASK_AT: u32 = 1;
-/// The age at which a case is decided, whoever is still unheard.
-const DECIDE_AT: u32 = 4;
+use std::collections::{HashMap, VecDeque};
 
 /// In each tick, departures and losses are announced one by one until that has taken this many
 /// directives. The rest wait for the next tick. So the first news of a fault is never late.
 const DIRECTIVES_PER_TICK: usize = 16_384;
 
 type Said = VecDeque<Output>;
-
-/// A proposed abort record, and the evidence so far.
-struct Case {
-    record: AbortRecord,
-    age: u32,
-    answers: BTreeMap<ProcessId, Status>,
-    /// If there are any, they only want to know who is missing.
-    inquirers: Vec<ProcessId>,
-}
-
-impl Case {
-    /// There is one case for each call.
-    fn find_or_open(cases: &mut VecDeque<Self>, record: AbortRecord) -> &mut Self {
-        let call = |record: &AbortRecord| (record.context, record.from_call);
-        let place = cases.iter().position(|case| call(&case.record) == call(&record));
-        let place = place.unwrap_or_else(|| {
-            cases.push_back(Self {
-                record,
-                age: 0,
-                answers: BTreeMap::new(),
-                inquirers: Vec::new(),
-            });
-            cases.len() - 1
-        });
-        &mut cases[place]
-    }
-
-    fn needs_answers(&self) -> bool {
-        matches!(self.record.cause, Cause::Mismatch(_) | Cause::Stalled { .. })
-    }
-
-    fn decide(self) -> AbortRecord {
-        let Self { mut record, answers, .. } = self;
-        let call = record.from_call;
-        match &mut record.cause {
-            Cause::Mismatch(sides) => {
-                let answers = answers
-                    .iter()
-                    .filter_map(|(&process, status)| Some((process, status.slept_in?)));
-                let mut calls: BTreeMap<_, _> =
-                    answers.filter(|(_, theirs)| theirs.number == call).collect();
-                for (theirs, processes) in &*sides {
-                    calls.extend(processes.iter().map(|process| (process, *theirs)));
-                }
-                record.cause = Cause::mismatch(calls);
-            }
-            Cause::Stalled { present, .. } => {
-                let entered = answers.iter().filter(|(_, status)| status.entered > call);
-                *present = entered.map(|(&process, _)| process).chain(present.iter()).collect();
-            }
-            _ => {}
-        }
-        record
-    }
-}
 
 #[derive(Clone, Copy, Default)]
 struct Follower {
@@ -243,12 +183,12 @@ impl Leader {
         let mut asked = Vec::new();
         for case in self.cases.iter_mut().chain(&mut self.inquiries) {
             case.age += 1;
-            asked.extend(
-                (case.age == ASK_AT && case.needs_answers()).then_some(case.record.context),
-            );
+            if case.is_asking() {
+                asked.push(case.record.context);
+            }
         }
         asked.into_iter().for_each(|context| self.broadcast(&Directive::Ask(context), said));
-        while self.inquiries.front().is_some_and(|inquiry| inquiry.age >= DECIDE_AT)
+        while self.inquiries.front().is_some_and(Case::is_due)
             && let Some(mut inquiry) = self.inquiries.pop_front()
         {
             let inquirers = std::mem::take(&mut inquiry.inquirers);
@@ -348,8 +288,7 @@ impl Leader {
             self.accounted += 1;
         }
         while let Some(case) = self.cases.front()
-            && (case.age >= DECIDE_AT
-                || !case.needs_answers() && self.accounted == self.followers.len())
+            && (case.is_due() || !case.needs_answers() && self.accounted == self.followers.len())
             && let Some(case) = self.cases.pop_front()
         {
             self.settle(Fact::Failed(case.decide()), said);

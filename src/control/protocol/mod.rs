@@ -12,6 +12,7 @@
 #![forbid(unsafe_code)]
 
 mod batch;
+mod case;
 #[cfg(test)]
 mod elastic_tests;
 mod events;

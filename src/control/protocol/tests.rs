@@ -82,6 +82,27 @@ fn heartbeats_reveal_calls_that_share_no_link() {
 }
 
 #[test]
+fn a_mismatch_waits_a_second_for_latecomers_but_not_for_ever() {
+    each_schedule(|cluster| {
+        let call = |process: usize| {
+            Signature::new(Collective::Broadcast).root(usize::from(process == 0)).numbered(1)
+        };
+        let mut sides: Vec<_> = (0..cluster.size()).map(|r| (ProcessId(r), call(r))).collect();
+        sides[..2].iter().for_each(|&(process, call)| cluster.sleep_in(process, call));
+        let cause = Cause::mismatch(sides[..2].iter().copied());
+        cluster
+            .propose(ProcessId(1), AbortRecord { context: ContextId::WORLD, from_call: 1, cause });
+        cluster.run_ticks(10);
+
+        sides.truncate(cluster.rng.usize(2..=sides.len()));
+        sides.iter().for_each(|&(process, call)| cluster.sleep_in(process, call));
+        cluster.run_ticks(10);
+        let mismatch = Cause::mismatch(sides);
+        assert!(cluster.causes().all(|cause| cause == Some(&mismatch)), "{cluster:?}");
+    });
+}
+
+#[test]
 fn resets_and_short_cuts_cost_no_rank_and_lose_no_abort() {
     each_schedule(|cluster| {
         for _ in 0..4 {
