@@ -2,7 +2,9 @@
 
 use super::{context::HeterParallelContext, lineage::Lineage};
 use crate::{
-    bootstrap::{DEFAULT_PORT, Environment, Invitation, Options, Place, Progress, RootAddress},
+    bootstrap::{
+        DEFAULT_PORT, Environment, Invitation, Note, Options, Place, Progress, RootAddress,
+    },
     control::Job,
     element::Wires,
     engine::{Context, DeviceBinding, Engine},
@@ -72,6 +74,11 @@ impl HeterParallelContext {
         let settings = environment.settings(options)?;
         let invitation = Invitation::new(place, &settings, &environment, job_port);
         let chosen = settings.address.or(invitation.interface);
+        if let Some(agent) = &invitation.agent
+            && settings.is_elastic
+        {
+            agent.tell(Note::Forming);
+        }
         let job = Job::join(invitation, settings.log, |progress| watch(progress, chosen))?;
         settings.trace.iter().try_for_each(|folder| job.start_trace(folder))?;
         let binding = |local_rank| DeviceBinding::new(device, local_rank);

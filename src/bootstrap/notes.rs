@@ -34,6 +34,8 @@ pub(crate) struct Datagram {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Note {
     Accusation(Accusation),
+    /// The sender is waiting for the other first ranks of an elastic job.
+    Forming,
     /// The sender has this number in an elastic job, which answers at these nodes.
     Member {
         job: u64,

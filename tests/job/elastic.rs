@@ -118,6 +118,21 @@ fn a_job_that_loses_all_its_ranks_at_once_fails() {
 }
 
 #[test]
+fn a_job_fails_soon_if_a_first_rank_is_lost_for_good_before_it_has_formed() {
+    let job = Job::of(count_steps).after_shell("if [ $RANK = $VICTIM ]; then exit 7; fi");
+    for victim in [0, 2] {
+        let run = tierce(&format!("run --elastic -n 3 --max-restarts 1 -x VICTIM={victim}"));
+        let (status, text) = start(with_token(run), &job.again(), &Hosts::new()).end();
+        let last = text.lines().last().unwrap();
+        assert!(text.contains("restart 1 of 1") && text.contains("the job cannot form"), "{text}");
+        assert!(
+            status.code() == Some(7) && last.contains(&format!("rank {victim} failed")),
+            "{text}"
+        );
+    }
+}
+
+#[test]
 fn a_ranks_error_fails_the_job_unless_survivors_have_gone_on_without_it() {
     let job = Job::of(|ctx| {
         ctx.barrier()?;

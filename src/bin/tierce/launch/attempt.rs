@@ -28,7 +28,8 @@ const LAST_WORDS: Duration = Duration::from_millis(500);
 const NOTICE_DELAY: Duration = Duration::from_secs(2);
 /// How long the agents have to confirm a kill after a signal, or a suspension.
 const CONFIRMATION: Duration = Duration::from_secs(1);
-/// With `--keep-going`, how long ranks that were found silent have to show that they are not.
+/// With `--keep-going`, how long ranks that were found silent have to show that they are not. The ranks
+/// of an elastic job have as long to show that it had formed before a loss.
 const SILENCE_MARGIN: Duration = Duration::from_secs(3);
 
 /// How far the stopping of a job has come.
@@ -226,6 +227,9 @@ impl<'a> Attempt<'a> {
             }
             _ => {}
         }
+        if self.stage == Stage::Running && self.evidence.cannot_form() {
+            self.next_step.get_or_insert(Instant::now() + SILENCE_MARGIN);
+        }
     }
 
     /// A rank or a host has failed.
@@ -263,6 +267,12 @@ impl<'a> Attempt<'a> {
     fn take_next_step(&mut self) {
         let grace = self.launch.options.grace;
         match self.stage {
+            Stage::Running if self.evidence.cannot_form() => {
+                if self.evidence.is_any_rank_running() {
+                    self.outlets.say("the job cannot form without all of its first ranks".into());
+                }
+                self.stop(Signal::TERM);
+            }
             // With `--keep-going`, a frozen rank would otherwise be waited for without end.
             Stage::Running if self.evidence.are_only_silent_ranks_left() => self.stop(Signal::TERM),
             Stage::Running => self.next_step = None,

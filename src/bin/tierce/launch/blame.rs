@@ -21,6 +21,7 @@ pub(super) struct Evidence {
     hosts: Vec<usize>,
     running: BTreeSet<usize>,
     has_success: bool,
+    formation: Formation,
     /// In an elastic job: the rank of each process of each job, the ranks that came too late to join, and
     /// whether the last other rank to end has succeeded.
     members: HashMap<(u64, usize), usize>,
@@ -37,6 +38,14 @@ pub(super) struct Evidence {
     silent: HashSet<usize>,
     frozen: BTreeSet<usize>,
     lost_hosts: Vec<LostHost>,
+}
+
+/// How far an elastic job has come. Ranks whose notes cannot reach their agents leave it unknown.
+#[derive(Clone, Copy, PartialEq, PartialOrd, Eq, Ord)]
+enum Formation {
+    Unknown,
+    Begun,
+    Done,
 }
 
 struct MemberError {
@@ -59,6 +68,7 @@ impl Evidence {
             running: (0..hosts.len()).collect(),
             hosts,
             has_success: false,
+            formation: Formation::Unknown,
             members: HashMap::new(),
             too_late: HashSet::new(),
             has_ended_well: false,
@@ -107,7 +117,11 @@ impl Evidence {
     pub fn hear(&mut self, from: usize, note: Note) {
         match note {
             Note::Accusation(accusation) => self.note_accusation(from, accusation),
-            Note::Member { job, process, .. } => _ = self.members.insert((job, process), from),
+            Note::Forming => self.formation = self.formation.max(Formation::Begun),
+            Note::Member { job, process, .. } => {
+                self.formation = Formation::Done;
+                self.members.insert((job, process), from);
+            }
             Note::WentOn { job, without } => {
                 self.outlived.extend(without.into_iter().map(|process| (job, process)))
             }
@@ -172,6 +186,12 @@ impl Evidence {
 
     pub fn is_any_rank_running(&self) -> bool {
         !self.running.is_empty()
+    }
+
+    /// Whether the first ranks of an elastic job are waiting for one that will never come.
+    pub fn cannot_form(&self) -> bool {
+        let has_lost_rank = self.failed.iter().any(|(rank, ..)| !self.running.contains(rank));
+        self.formation == Formation::Begun && (has_lost_rank || !self.lost_hosts.is_empty())
     }
 
     /// Whether the others have ended, and had given up every rank that is still there. After a

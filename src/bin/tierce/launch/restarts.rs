@@ -37,7 +37,7 @@ impl Restarts {
         match note {
             Note::Member { nodes, .. } => self.nodes.clone_from(nodes),
             Note::TooLate => _ = self.too_late.insert(rank),
-            Note::Accusation(_) | Note::WentOn { .. } => {}
+            Note::Accusation(_) | Note::Forming | Note::WentOn { .. } => {}
         }
     }
 
