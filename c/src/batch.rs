@@ -21,7 +21,7 @@ use tierce::{
 pub struct tierce_request {
     calls: Vec<Started>,
     /// What was wrong with the first call that could not start.
-    refusal: Option<String>,
+    refusal: Option<Failure>,
 }
 
 struct Started {
@@ -49,7 +49,10 @@ pub(crate) fn add(context: &HeterParallelContext, op: RawOp, stream: Option<Stre
     let buffers: Vec<_> = op.buffers().map(RawBuffer::addresses).collect();
     let mut requests = Vec::new();
     match stream {
-        Some(_) => op.queue(context, &mut requests)?,
+        Some(_) => {
+            let queued = op.queue(context, &mut requests);
+            queued.inspect_err(|error| note_failure(|| error.clone().into()))?;
+        }
         None => requests.push(op.start(context)),
     }
     let calls = requests.into_iter().map(|request| Started {
@@ -65,10 +68,9 @@ pub(crate) fn add(context: &HeterParallelContext, op: RawOp, stream: Option<Stre
 }
 
 /// Programs for NCCL often check only what the end of a batch returns.
-pub(crate) fn note_refusal(name: &str, problem: &str) {
+pub(crate) fn note_failure(failure: impl FnOnce() -> Failure) {
     if is_open() {
-        let text = || format!("a call that was refused: tierce_{name} has {problem}");
-        BATCH.with_borrow_mut(|batch| _ = batch.refusal.get_or_insert_with(text));
+        BATCH.with_borrow_mut(|batch| _ = batch.refusal.get_or_insert_with(failure));
     }
 }
 
@@ -95,7 +97,7 @@ impl tierce_request {
 
     /// It goes on after an error, so that no call still uses host memory when it returns.
     fn finish(self) -> Outcome {
-        let mut outcome = self.refusal.map_or(Ok(()), refused);
+        let mut outcome = self.refusal.map_or(Ok(()), Err);
         for call in &self.calls {
             outcome = outcome.and(call.finish().map_err(Failure::Library));
         }

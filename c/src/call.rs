@@ -144,8 +144,8 @@ impl Call<'_> {
     ) -> Outcome<Made> {
         let is_on_gpu =
             |array: Option<Array>| array.and_then(|array| binding::gpu_of(array.address)).is_some();
-        let is_on_host = !(self.ctx.has_driver && (is_on_gpu(input) || is_on_gpu(output)));
-        if !self.handle.is_null() || !is_on_host || batch::is_open() {
+        let is_blocking = self.handle.is_null() && !batch::is_open();
+        if !is_blocking || self.ctx.has_driver && (is_on_gpu(input) || is_on_gpu(output)) {
             return self.describe(kind, input, output);
         }
         let input = input.map(Array::addresses);
@@ -262,7 +262,9 @@ pub(crate) unsafe fn try_call(
 #[cold]
 fn give_up(ctx: &tierce_context, name: &str, failure: &Failure) {
     if let Failure::Refused(problem) = failure {
-        batch::note_refusal(name, problem);
+        batch::note_failure(|| {
+            Failure::Refused(format!("a call that was refused: tierce_{name} has {problem}"))
+        });
     }
     if let Some(collective) = Collective::named(name) {
         binding::refuse(&ctx.inner, collective);

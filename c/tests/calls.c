@@ -143,6 +143,11 @@ static void ring(size_t count) {
     float *output = blank(count);
     OK(tierce_send_recv(ctx, input, count, next, output, count, previous, TIERCE_F32, stream));
     EXPECT(output, count, value(previous, i));
+
+    // Whether or not the call itself fails, the end of its batch does.
+    OK(tierce_batch_begin());
+    tierce_send_recv(ctx, input, count, 99, output, count, previous, TIERCE_F32, stream);
+    REFUSED(tierce_batch_end(), "99");
     release(input);
     release(output);
 }
