@@ -63,6 +63,9 @@ pub fn is_offered(object: &Bound<PyAny>) -> PyResult<bool> {
 
 pub fn export(object: &Bound<PyAny>) -> PyResult<Export> {
     let py = object.py();
+    if is_negated_lazily(object)? {
+        return Err(PyValueError::new_err("it is a negated view: pass its resolve_neg()"));
+    }
     let stream = match object.call_method0(intern!(py, "__dlpack_device__"))?.extract()? {
         (CPU | CUDA_HOST, _) => None,
         (CUDA | CUDA_MANAGED, ordinal) => {
@@ -93,6 +96,12 @@ pub fn export(object: &Bound<PyAny>) -> PyResult<Export> {
     let address = tensor.data as usize + tensor.byte_offset as usize;
     let is_read_only = flags & (IS_READ_ONLY | IS_COPIED) != 0 || is_of_jax(object)?;
     Ok(Export { dtype, address, layout, is_read_only, stream, owner: capsule.unbind() })
+}
+
+/// PyTorch keeps the sign of such a view apart from its memory, and DLPack has no place for it.
+fn is_negated_lazily(object: &Bound<PyAny>) -> PyResult<bool> {
+    let is_neg = object.getattr_opt(intern!(object.py(), "is_neg"))?;
+    is_neg.map_or(Ok(false), |is_neg| is_neg.call0()?.is_truthy())
 }
 
 /// JAX's arrays must never change, but its capsules are of the kind that has no flags to say so.
