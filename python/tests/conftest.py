@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import socket
 import subprocess
 import sys
 import traceback
@@ -39,16 +40,35 @@ def needs_pytorch(major, minor):
 
 def succeeds(*command, **variables):
     """Runs a command with further variables, and returns what it has printed."""
-    done = subprocess.run(
-        command,
-        capture_output=True,
-        text=True,
-        timeout=DEADLINE,
-        check=False,
-        env=os.environ | variables,
-    )
+    try:
+        done = subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            timeout=DEADLINE,
+            check=False,
+            env=os.environ | variables,
+        )
+    except subprocess.TimeoutExpired as hang:
+        printed = ((hang.stdout or b"") + (hang.stderr or b"")).decode(errors="replace")
+        raise pytest.fail.Exception(f"the command hangs:\n{printed}", pytrace=False) from None
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def reserve_port():
+    """While this socket is open, the kernel lends its port to nobody, yet ranks can listen on it."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("0.0.0.0", 0))
+    return reservation
+
+
+@pytest.fixture
+def port():
+    """A port for this test alone, as text."""
+    with reserve_port() as reservation:
+        yield str(reservation.getsockname()[1])
 
 
 def _rank(body, rank, nodes, store, timeout):

@@ -7,12 +7,11 @@ import tierce
 import torch
 import torch.distributed as dist
 from conftest import succeeds
-from test_programs import free_port
 
 
-def test_tensors_are_reduced_where_they_are(on_each_device, monkeypatch):
+def test_tensors_are_reduced_where_they_are(on_each_device, monkeypatch, port):
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    monkeypatch.setenv("MASTER_PORT", str(free_port()))
+    monkeypatch.setenv("MASTER_PORT", port)
     monkeypatch.setenv("WORLD_SIZE", "4")
 
     def body(rank):
@@ -37,6 +36,7 @@ def test_tensors_are_reduced_where_they_are(on_each_device, monkeypatch):
             refusals = {
                 "output is strided": torch.zeros(4)[::2],
                 "unsupported type, complex64": torch.zeros(4, dtype=torch.complex64),
+                "negated view": torch.zeros(1, dtype=torch.complex64).conj().imag,
                 "gradient": torch.zeros(4, requires_grad=True),
             }
             for words, tensor in refusals.items():

@@ -8,7 +8,6 @@ import os
 import re
 import shutil
 import signal
-import socket
 import sys
 from pathlib import Path
 
@@ -22,11 +21,6 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 rank = int(sys.argv[2])
 def join(): dist.init_process_group("tierce", "file://" + sys.argv[1], world_size=2, rank=rank)
 """
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return str(listener.getsockname()[1])
 
 
 class Program:
@@ -94,10 +88,11 @@ def test_the_example_trains_under_tierce_run():
     assert float(printed.split("loss ")[-1]) < 0.1
 
 
-def test_diloco_learns_on_two_sites_through_a_kill_and_a_restart():
+def test_diloco_learns_on_two_sites_through_a_kill_and_a_restart(port):
     # Rank 0 is killed as it reports its second round.
     program = f"""
-import builtins, os, runpy
+import builtins, faulthandler, os, runpy
+faulthandler.dump_traceback_later({DEADLINE - 30})
 os.environ["TIERCE_SITE"] = "site" + os.environ["GROUP_RANK"]
 def report(line, write=print):
     write(line)
@@ -108,7 +103,7 @@ runpy.run_path("{EXAMPLE.with_name("diloco.py")}", run_name="__main__")
 """
     launch = ["tierce", "run", "--elastic", "--max-restarts", "1", "--layout", "1,1", "--"]
     flags = ["--rounds", "5", "--local-steps", "10", "--min-ranks", "2"]
-    variables = {"MASTER_PORT": free_port(), "CUDA_VISIBLE_DEVICES": ""}
+    variables = {"MASTER_PORT": port, "CUDA_VISIBLE_DEVICES": ""}
     printed = succeeds(*launch, sys.executable, "-c", program, *flags, **variables)
     rounds = re.findall(r"\[rank (.)\] round (.): loss ([\d.]+), ranks: 2, sites: 2", printed)
     assert [each[0] + each[1] for each in rounds] == ["01", "02", "13", "14", "15"], printed
@@ -116,7 +111,7 @@ runpy.run_path("{EXAMPLE.with_name("diloco.py")}", run_name="__main__")
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "spawn"])
-def test_ranks_join_under(launcher, start, tmp_path):
+def test_ranks_join_under(launcher, start, tmp_path, port):
     script = tmp_path / "ranks.py"
     script.write_text("""
 import torch, torch.distributed as dist
@@ -134,7 +129,7 @@ main(["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
       "--local-addr=127.0.0.1", "{script}"])
 """,
         "spawn": f"""
-os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="{free_port()}")
+os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="{port}")
 # Spawned processes would import the main module, which is the test runner's.
 sys.modules["__main__"].__spec__ = sys.modules["__main__"].__file__ = None
 sys.path.append("{tmp_path}")

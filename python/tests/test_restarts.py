@@ -11,7 +11,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from conftest import DEADLINE
-from test_programs import free_port
 from tierce._rendezvous import _host_of
 
 # In the first try, the worker of agent b fails or loses its machine. Only one agent counts a restart.
@@ -35,12 +34,11 @@ print("formed again, with the sum", total.item())
 
 
 @pytest.mark.parametrize("fault", ["worker", "machine"])
-def test_a_job_forms_again_under_two_torchrun_agents(tmp_path, monkeypatch, fault):
+def test_a_job_forms_again_under_two_torchrun_agents(tmp_path, monkeypatch, port, fault):
     if fault == "machine":
         # Without this, torchrun never starts a new machine's workers, whatever their backend.
         monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     (tmp_path / "worker.py").write_text(WORKER)
-    port = free_port()
     agents = []
 
     def start(name):

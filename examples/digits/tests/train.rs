@@ -1,16 +1,21 @@
 //! The example as real processes, against PyTorch's result.
 
 use candle_core::{Device, Tensor, safetensors};
+use socket2::{Domain, Socket, Type};
 use std::{
     io::{BufRead, BufReader},
-    net::TcpListener,
+    net::{Ipv4Addr, SocketAddr},
     process::{Child, Command, Stdio},
 };
 
 const DATA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/data");
 
-fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+/// From now on the kernel lends this port to nobody else, though a rank can listen on it.
+fn reserve_port() -> u16 {
+    let socket = Box::leak(Box::new(Socket::new(Domain::IPV4, Type::STREAM, None).unwrap()));
+    socket.set_reuse_address(true).unwrap();
+    socket.bind(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)).into()).unwrap();
+    socket.local_addr().unwrap().as_socket().unwrap().port()
 }
 
 fn command(node: usize, mode: &str, arguments: &[&str]) -> Command {
@@ -22,7 +27,7 @@ fn command(node: usize, mode: &str, arguments: &[&str]) -> Command {
 
 /// One process for each entry of `nodes`, which gives its node.
 fn start(nodes: &[usize], mode: &str, arguments: &[&str]) -> Vec<Child> {
-    start_at(free_port(), nodes, mode, arguments)
+    start_at(reserve_port(), nodes, mode, arguments)
 }
 
 fn start_at(port: u16, nodes: &[usize], mode: &str, arguments: &[&str]) -> Vec<Child> {
@@ -104,7 +109,7 @@ fn training_reaches_its_accuracy_through_the_death_of_rank_0() {
 
 #[test]
 fn a_newcomer_gets_the_model_and_finishes_alone() {
-    let port = free_port();
+    let port = reserve_port();
     let mode = "data-parallel --survive";
     let init = ["--init", &format!("{DATA}/init.safetensors")];
     let newcomer = command(2, mode, &[]).env("TIERCE_JOIN", format!("127.0.0.2:{port}")).spawn();
