@@ -2,7 +2,7 @@
 
 use crate::{memory::Memory, request::TYPES};
 use pyo3::{intern, prelude::*, sync::PyOnceLock};
-use tierce::binding::DType;
+use tierce::binding::{DType, overlap};
 
 /// The objects of PyTorch's that a tensor's attributes are compared with.
 struct Torch {
@@ -53,8 +53,7 @@ impl PlainTensor {
 
     /// Whether the two can be one call's input and output.
     pub fn suits(&self, other: &Self) -> bool {
-        let end = |Memory(address, len, _): &Memory| address + len * self.dtype.size();
-        let are_apart = end(&self.memory) <= other.memory.0 || end(&other.memory) <= self.memory.0;
-        self.dtype == other.dtype && are_apart
+        let bytes = |&Memory(address, len, _): &Memory| address..address + len * self.dtype.size();
+        self.dtype == other.dtype && !overlap(&bytes(&self.memory), &bytes(&other.memory))
     }
 }

@@ -2,14 +2,14 @@
 
 pub use super::{
     exclusion::shrink_without,
-    raw::{RawBuffer, RawOp, have_overlap, overlap, run_on_host},
+    raw::{RawBuffer, RawOp, run_on_host},
     stats::{LinkStats, Stats, stats},
     store::from_store_at,
 };
 pub use crate::{
     control::applies_step,
     cuda::{gpu_of, has_driver, shared_device},
-    element::DType,
+    element::{DType, have_overlap, overlap},
     engine::{CompletionQueue, Request},
     op::{Class, Collective, Kind},
 };

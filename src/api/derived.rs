@@ -98,10 +98,10 @@ impl HeterParallelContext {
             };
             self.inner.spread_loss();
             let lineage = self.lineage.survivors(&self.processes(&survivors));
-            let lost: Vec<_> = (0..fates.len()).filter(|&rank| fates[rank] != Fate::Live).collect();
             match self.derive(survivors, lineage, self.timeout()) {
                 Ok(smaller) => {
-                    self.inner.membership().job.report_going_on(&self.processes(&lost));
+                    let lost = self.processes(&lost_ranks(&fates));
+                    self.inner.membership().job.report_going_on(&lost);
                     return Ok(smaller);
                 }
                 Err(error) if error.kind() == ErrorKind::RankLost => {
@@ -151,7 +151,10 @@ impl HeterParallelContext {
     }
 }
 
+fn lost_ranks(fates: &[Fate]) -> Vec<usize> {
+    (0..fates.len()).filter(|&rank| fates[rank] != Fate::Live).collect()
+}
+
 fn refusal(fates: &[Fate], problem: String) -> Error {
-    let lost = (0..fates.len()).filter(|&rank| fates[rank] != Fate::Live).collect();
-    Error::new(ErrorKind::RankLost, lost, format!("shrink is refused: {problem}"))
+    Error::new(ErrorKind::RankLost, lost_ranks(fates), format!("shrink is refused: {problem}"))
 }

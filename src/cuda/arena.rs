@@ -4,6 +4,7 @@
 //! so they share blocks freely. Calls on different streams get different blocks while there is room,
 //! and only then does one have to wait for another.
 
+use crate::element::overlap;
 use std::{
     ops::Range,
     sync::{Arc, Weak},
@@ -32,10 +33,6 @@ pub(super) struct Arena<T: ?Sized> {
     lanes: Vec<Range<usize>>,
     /// The oldest comes first.
     blocks: Vec<Block<T>>,
-}
-
-fn overlap(first: &Range<usize>, second: &Range<usize>) -> bool {
-    first.start.max(second.start) < first.end.min(second.end)
 }
 
 impl<T: ?Sized> Arena<T> {

@@ -6,6 +6,7 @@ mod encoding;
 mod float_mode;
 mod isa;
 mod loops;
+mod overlap;
 mod reducer;
 mod scale;
 #[cfg(test)]
@@ -15,6 +16,7 @@ mod wire;
 
 pub(crate) use copy::copy;
 pub(crate) use encoding::{Encoding, Encodings};
+pub use overlap::{have_overlap, overlap};
 pub(crate) use reducer::{Reduce, Reducer};
 pub(crate) use scale::scale;
 pub(crate) use types::Bytes;

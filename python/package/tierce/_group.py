@@ -16,6 +16,7 @@ from torch._C._distributed_c10d import Store
 
 from ._completer import Completer
 from ._errors import backend_error
+from ._grace import GRACE_AT_EXIT, GRACE_IN_FAILURE
 from ._message import PlainMessage
 from ._native import Context, Request
 from ._plan import Plan, Refusal, capturing
@@ -26,7 +27,6 @@ from ._streams import current_stream, is_capturing, raw
 from ._work import CallSite, Work
 
 _ZERO = timedelta(0)
-_GRACE_AT_EXIT, _GRACE_IN_FAILURE = timedelta(seconds=10), timedelta(seconds=2)
 # The library's names for the calls that PyTorch names otherwise.
 _LIBRARY_NAMES = {
     "all_gather_coalesced": "all_gather",
@@ -265,7 +265,7 @@ class Group(CallSite):
     def drain(self, grace: timedelta | None) -> None:
         """Lets the calls that were started end. Blocking calls still work afterwards."""
         is_failing = bool(sys.exc_info()[1] or getattr(sys, "last_value", None))
-        self.context.drain(_GRACE_IN_FAILURE if is_failing else grace, is_failing)
+        self.context.drain(GRACE_IN_FAILURE if is_failing else grace, is_failing)
         self.completer.catch_up()
 
     def check_exit(self) -> None:
@@ -292,7 +292,7 @@ def _wind_down() -> None:
     # The groups stay open, since handlers that were registered earlier run later.
     try:
         for group in _open[::-1]:
-            group.drain(_GRACE_AT_EXIT)
+            group.drain(GRACE_AT_EXIT)
             group.check_exit()
     finally:
         if _open:

@@ -8,7 +8,12 @@
 //! needed for something else, or when the frame must be sent again.
 
 use super::segment::HEADER_BYTES;
-use crate::{element::copy, sync::lock, topology::CHUNK_BYTES, transport::Header};
+use crate::{
+    element::{copy, overlap},
+    sync::lock,
+    topology::CHUNK_BYTES,
+    transport::Header,
+};
 use bytemuck::{bytes_of, pod_read_unaligned};
 use memmap2::MmapMut;
 use std::{
@@ -247,8 +252,7 @@ impl Journal {
 impl LentPayload {
     #[inline]
     fn overlaps(&self, part: &[u8]) -> bool {
-        let part = addresses(part);
-        self.addresses.start < part.end && part.start < self.addresses.end
+        overlap(&self.addresses, &addresses(part))
     }
 }
 

@@ -6,10 +6,10 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from datetime import timedelta
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeAlias
 
 from .. import _native as native
+from .._grace import GRACE_AT_EXIT, GRACE_IN_FAILURE
 from . import ops
 from .errors import InvalidInput
 from .ops import Array, ReduceOp, Wire
@@ -18,9 +18,6 @@ from .pending import Pending, duration
 _Arguments = ParamSpec("_Arguments")
 _Builder: TypeAlias = Callable[Concatenate[ops.Member, _Arguments], native.Op]
 
-# How long a program that is ending waits for the collectives that it has started.
-_GRACE_AT_EXIT = timedelta(seconds=10)
-_GRACE_IN_FAILURE = timedelta(seconds=2)
 # These share their turn with another collective.
 _COLLECTIVES = {"all_reduce_into": "all_reduce", "all_gather_in_place": "all_gather"}
 _open: "weakref.WeakSet[Context]" = weakref.WeakSet()
@@ -252,7 +249,7 @@ class Context:
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         if kind is not None and issubclass(kind, Exception | KeyboardInterrupt):
-            self._native.drain(_GRACE_IN_FAILURE, True)
+            self._native.drain(GRACE_IN_FAILURE, True)
         self.close()
 
     def __repr__(self) -> str:
@@ -275,7 +272,7 @@ def _wind_down() -> None:
     # The contexts stay open, since handlers that were registered earlier run later.
     is_failing = hasattr(sys, "last_value")
     for context in list(_open):
-        context._native.drain(_GRACE_IN_FAILURE if is_failing else _GRACE_AT_EXIT, is_failing)
+        context._native.drain(GRACE_IN_FAILURE if is_failing else GRACE_AT_EXIT, is_failing)
 
 
 # A child has none of the threads, and must leave its parent's contexts alone.
