@@ -11,9 +11,9 @@ use std::collections::{BTreeMap, VecDeque};
 const ASK_AT: u32 = 1;
 /// The age at which a case is decided, whoever is still unheard.
 const DECIDE_AT: u32 = 4;
-/// The same, for a mismatch that some members have yet to enter. Without their calls, the wrong side
-/// might be the smaller one, and be blamed.
-const DECIDE_AT_LATEST: u32 = 16;
+/// How much longer a mismatch waits for members that have yet to enter it. Without their calls, the
+/// wrong side might be the smaller one, and be blamed.
+pub(super) const LATECOMER_PATIENCE: u32 = 12;
 
 /// A proposed abort record, and the evidence so far.
 pub(super) struct Case {
@@ -64,7 +64,11 @@ impl Case {
     }
 
     pub fn is_due(&self) -> bool {
-        self.age >= DECIDE_AT_LATEST || self.age >= DECIDE_AT && !self.has_latecomers()
+        self.age >= DECIDE_AT
+    }
+
+    pub fn awaits_latecomers(&self) -> bool {
+        self.age < DECIDE_AT + LATECOMER_PATIENCE && self.has_latecomers()
     }
 
     pub fn decide(self) -> AbortRecord {

@@ -287,11 +287,19 @@ impl Leader {
         {
             self.accounted += 1;
         }
-        while let Some(case) = self.cases.front()
-            && (case.is_due() || !case.needs_answers() && self.accounted == self.followers.len())
+        while self.cases.front().is_some_and(|case| self.can_decide(case))
             && let Some(case) = self.cases.pop_front()
         {
             self.settle(Fact::Failed(case.decide()), said);
+        }
+    }
+
+    fn can_decide(&self, case: &Case) -> bool {
+        if case.is_due() {
+            // Cases are decided in order, and latecomers must not hold up another one.
+            self.cases.len() > 1 || !case.awaits_latecomers()
+        } else {
+            !case.needs_answers() && self.accounted == self.followers.len()
         }
     }
 

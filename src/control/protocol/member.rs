@@ -2,6 +2,7 @@
 
 use super::{
     batch::unpack,
+    case::LATECOMER_PATIENCE,
     events::{Calls, Output, Periods},
     facts::Facts,
 };
@@ -48,7 +49,7 @@ pub(super) struct Member {
     contexts: BTreeMap<ContextId, Arc<[ProcessId]>>,
     /// Contexts that this process has left, until the leader has settled that.
     leaving: BTreeMap<ContextId, Fact>,
-    /// Not yet settled, each with its age.
+    /// Not yet settled, each with the tick at which this process stops waiting for the leader.
     proposals: Vec<(AbortRecord, u32)>,
 }
 
@@ -132,9 +133,13 @@ impl Member {
         };
         if !self.facts.covers(&record) && !self.proposals.iter().any(covers) {
             said.push_back(Output::Report(Report::Propose(record.clone())));
-            // After a silence the leader may be out of reach too, and much time has gone already.
-            let is_late = matches!(record.cause, Cause::Lost(_, Loss::Silent));
-            self.proposals.push((record, if is_late { LEADER_PATIENCE / 2 } else { 0 }));
+            let patience = match record.cause {
+                // After a silence the leader may be out of reach too, and much time has gone already.
+                Cause::Lost(_, Loss::Silent) => LEADER_PATIENCE / 2,
+                Cause::Mismatch(_) => LEADER_PATIENCE + LATECOMER_PATIENCE,
+                _ => LEADER_PATIENCE,
+            };
+            self.proposals.push((record, self.ticks.wrapping_add(patience + 1)));
         }
     }
 
@@ -215,8 +220,7 @@ impl Member {
                 said.push_back(Output::Report(Report::Status(context, calls.status(context))));
             }
         }
-        self.proposals.iter_mut().for_each(|(_, age)| *age += 1);
-        while let Some(due) = self.proposals.iter().position(|(_, age)| *age > LEADER_PATIENCE) {
+        while let Some(due) = self.proposals.iter().position(|(_, end)| *end == self.ticks) {
             let (mut record, _) = self.proposals.remove(due);
             // Only the leader can tell who is missing, and its silence shows that it is.
             if let (Cause::Stalled { present, .. }, Some(all)) =
