@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import inspect
 import itertools
 import multiprocessing
 import os
@@ -15,7 +16,9 @@ import torch
 import torch.distributed as dist
 from cluster import Cluster
 from conftest import DEADLINE
+from tierce._elastic.job import _Entry
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 STEPS = 8
 BATCH = 12
@@ -328,6 +331,33 @@ def test_a_step_is_not_applied_unless_every_rank_commits(cluster):
     assert cluster.end() == [0, 0]
     outcomes = [note["outcome"] for note in cluster.all_notes("outcome")]
     assert outcomes == [False, True, None, None, True, None]
+
+
+def test_the_first_step_has_several_buckets_unless_versions_of_pytorch_differ(make_cluster):
+    def body(note, number, is_mixed):
+        if is_mixed:
+            _Entry.__new__.__defaults__ = (number,)
+        model, _, _ = make_model(0)
+        job = tierce.Elastic({"model": model})
+        ddp = job.data_parallel(model, bucket_cap_mb=1e-5)
+
+        def count(_, bucket):
+            note(bucket=bucket.index())
+            return allreduce_hook(None, bucket)
+
+        ddp.register_comm_hook(None, count)
+        with job.attempt() as attempt:
+            loss(ddp, 0, job.rank, job.size).backward()
+            assert attempt.commit()
+
+    can_list = (
+        "bucket_cap_mb_list" in inspect.signature(nn.parallel.DistributedDataParallel).parameters
+    )
+    for is_mixed in False, True:
+        cluster = make_cluster()
+        cluster.found(2, functools.partial(body, is_mixed=is_mixed))
+        assert cluster.end() == [0, 0]
+        assert (len(cluster.notes(0, "bucket")) > 1) == (can_list and not is_mixed)
 
 
 def test_a_failed_attempt_leaves_no_gradients(cluster):

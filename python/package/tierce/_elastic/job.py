@@ -12,6 +12,7 @@ import enum
 import json
 import logging
 import time
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -52,6 +53,8 @@ class _Entry(NamedTuple):
     is_prepared: int
     digest: int
     min_ranks: int
+    # A checksum of PyTorch's version.
+    pytorch: int = zlib.crc32(torch.__version__.encode())
 
 
 class Attempt:
@@ -329,6 +332,7 @@ class Elastic:
             return self._refuse_mismatches(first, best.digest)
 
         self._min_ranks = best.min_ranks
+        self._members.have_one_pytorch = all(each.pytorch == best.pytorch for each in roll)
         is_shared = best.standing == _Standing.SHARED
         holders = (
             [rank for rank, merit in enumerate(merits) if merit == merits[first]]

@@ -28,6 +28,8 @@ class Members:
         self._adopt(native.join_elastic(native.Queue()))
         # It changes whenever the default process group has been made anew.
         self.generation = 0
+        # Whether the latest roll has shown them all to run the same version of PyTorch.
+        self.have_one_pytorch = False
 
     def _adopt(self, context: Context) -> None:
         self._context = context
