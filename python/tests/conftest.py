@@ -64,6 +64,13 @@ def reserve_port():
     return reservation
 
 
+@pytest.fixture(autouse=True)
+def backend_is_left_to_the_ranks():
+    """A fork that inherited the backend would not register its handler of `atexit` again."""
+    yield
+    assert "tierce._group" not in sys.modules, "only forked processes may import the backend"
+
+
 @pytest.fixture
 def port():
     """A port for this test alone, as text."""

@@ -16,7 +16,6 @@ import torch
 import torch.distributed as dist
 from cluster import Cluster
 from conftest import DEADLINE
-from tierce._elastic.job import _Entry
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
@@ -336,6 +335,8 @@ def test_a_step_is_not_applied_unless_every_rank_commits(cluster):
 def test_the_first_step_has_several_buckets_unless_versions_of_pytorch_differ(make_cluster):
     def body(note, number, is_mixed):
         if is_mixed:
+            from tierce._elastic.job import _Entry
+
             _Entry.__new__.__defaults__ = (number,)
         model, _, _ = make_model(0)
         job = tierce.Elastic({"model": model})

@@ -156,7 +156,7 @@ time.sleep(rank)
 dist.all_reduce(torch.ones(1 << 20), async_op=True).get_future().then(slow)
 """
     for ended in [start(rank, program) for rank in (0, 1)]:
-        assert (ended.wait(), ended.stdout.read()) == (0, "2.0\n")
+        assert (ended.wait(), ended.stdout.read()) == (0, "2.0\n"), ended.stderr.read()
         # At the very end, Triton's bindings report the objects that the fork has inherited.
         assert ended.stderr.read().partition("nanobind: leaked")[0] == ""
 
