@@ -137,6 +137,7 @@ impl Drop for WaitList {
 }
 
 async fn listen(queue: Arc<Mutex<Queue>>, token: Token, only_at: Option<IpAddr>, port: u16) {
+    let mut is_first_try = true;
     let listener = loop {
         let listened = match only_at {
             Some(ip) => Socket::listen(&SocketAddr::new(ip, port).into()),
@@ -144,8 +145,14 @@ async fn listen(queue: Arc<Mutex<Queue>>, token: Token, only_at: Option<IpAddr>,
         };
         match listened {
             Ok(listener) => break listener,
-            Err(_) => sleep(PERIOD).await,
+            Err(cause) if is_first_try => log_aside!(
+                DEBUG,
+                "leaving newcomers to whoever has port {port}, until it is free: {cause}"
+            ),
+            Err(_) => {}
         }
+        is_first_try = false;
+        sleep(PERIOD).await;
     };
     log_aside!(DEBUG, "answering newcomers for this node, at port {port}");
     let (sender, mut arrivals) = mpsc::channel(64);
