@@ -13,7 +13,10 @@ use tierce::{
     Result,
 };
 
-const LATE: Duration = Duration::from_millis(1500);
+/// In a rank, how long the late side of a wait holds back. A missing wait shows only if that side is late.
+fn lateness() -> Duration {
+    Duration::from_millis(given("LATE_MS").parse().unwrap_or(0))
+}
 
 /// How many of `what` the mock recorded.
 fn count(record: &str, what: &str) -> usize {
@@ -36,11 +39,20 @@ fn assert_every_wait_is_needed(job: &Job, waits: &[&str], gates: usize) {
     waits.iter().for_each(|wait| assert_is_missed(job, wait));
 }
 
+/// One wrong result proves that the wait is needed. A right one may only mean that a busy machine held
+/// up the side that should have been early, so the other side is then made later.
 fn assert_is_missed(job: &Job, wait: &str) {
-    let machine = Machine::new();
-    let ranks = machine.runs(&job.again().with("MOCK_GPU_IGNORE", wait)).start();
-    let printed: String = ranks.into_iter().map(Process::end).map(|end| end.1).collect();
-    assert!(printed.contains("wrong sums"), "nothing missed {wait}: {printed}");
+    let mut printed = String::new();
+    for late_ms in [300, 1500, 7500] {
+        let machine = Machine::new();
+        let job = job.again().with("MOCK_GPU_IGNORE", wait).with("LATE_MS", late_ms);
+        let ranks = machine.runs(&job).start();
+        printed = ranks.into_iter().map(Process::end).map(|end| end.1).collect();
+        if printed.contains("wrong sums") {
+            return;
+        }
+    }
+    panic!("nothing missed {wait}: {printed}");
 }
 
 fn check(ctx: &HeterParallelContext, sums: &DeviceSlice<i32>) -> Result<()> {
@@ -52,12 +64,11 @@ fn sum_job() -> Job {
     Job::of(|ctx| {
         let compute = Computed::on(&ctx)?;
         let mut data = compute.hold(input(ctx.rank(), given("LEN").parse().unwrap()))?;
-        // A wait that is missing shows only if the other side is late.
         let ignored = given("MOCK_GPU_IGNORE");
         if ignored.starts_with("signal") {
-            compute.busy_for(LATE);
+            compute.busy_for(lateness());
         } else if ignored.starts_with("gate") && ctx.rank() >= 2 {
-            std::thread::sleep(LATE);
+            std::thread::sleep(lateness());
         }
         ctx.all_reduce(&mut data, Sum)?;
         check(&ctx, &Computed::on(&ctx)?.alias(&data))
@@ -91,7 +102,7 @@ fn a_started_call_is_ordered_by_set_stream_wait_compute_and_wait_comm() {
         let result = DeviceSlice::<i32>::zeros(&third.0, len)?;
         let mut computed = first.hold(input::<i32>(ctx.rank(), len))?;
         computed.set_stream(&second.0)?;
-        second.busy_for(LATE / 3);
+        second.busy_for(lateness());
         ctx.wait_compute(&second.0)?;
 
         let pending = ctx.start_all_reduce(third.alias(&computed), Sum);
@@ -102,7 +113,7 @@ fn a_started_call_is_ordered_by_set_stream_wait_compute_and_wait_comm() {
         check(&ctx, &pending.wait()?)
     });
     let job = job.on(&[2]);
-    succeeds_each_way(&job);
+    succeeds_each_way(&job.with("LATE_MS", 500));
     // The third is the call's own wait for its buffer's stream, which has nothing queued for it.
     for wait in ["stream:1", "stream:2", "stream:4"].into_iter().filter(|_| !on_real_gpu()) {
         assert_is_missed(&job, wait);
@@ -143,7 +154,7 @@ fn between_nodes_a_call_overlaps_the_one_before_it_unless_they_share_memory() {
         check(&ctx, &first.wait()?)?;
         check(&ctx, &second.wait()?)?;
 
-        slow.busy_for(LATE / 5);
+        slow.busy_for(Duration::from_millis(300));
         let sums = ctx.start_all_reduce(slow.alias(&shared), Sum);
         let copies = ctx.start_broadcast(quick.alias(&shared), 0);
         let mut result = DeviceSlice::zeros(&quick.0, shared.len())?;
@@ -161,34 +172,37 @@ fn a_queued_message_needs_each_of_its_waits() {
     let job = Job::of(|ctx| {
         let sums = reduced::<i32>(Sum, 2, 600_000).unwrap();
         let ignored = given("MOCK_GPU_IGNORE");
-        let mut values = vec![0; sums.len()];
-        if ctx.rank() == 1 {
-            return match &*given("CALL") {
-                "send" => {
-                    std::thread::sleep(if ignored.starts_with("gate") {
-                        LATE
-                    } else {
-                        Duration::ZERO
-                    });
-                    ctx.recv(&mut values, 0).map(|()| assert!(values == sums, "wrong sums"))
-                }
-                _ => {
-                    std::thread::spawn(|| {
-                        std::thread::sleep(LATE);
-                        mock::<u8, ()>("mock_let_late_copy", 0);
-                    });
-                    ctx.send(&Computed::on(&ctx)?.hold(sums)?, 0)
-                }
-            };
-        }
         let compute = Computed::on(&ctx)?;
-        compute.busy_for(if ignored.starts_with("signal") { LATE } else { Duration::ZERO });
-        if given("CALL") == "send" {
-            return ctx.on_stream().send(&compute.hold(sums)?, 1)?.wait();
+        let mut values = vec![0; sums.len()];
+        // Rank 0 queues the call. `hold` waits for the stream, so each delay starts after it.
+        match (ctx.rank(), &*given("CALL")) {
+            (0, "send") => {
+                let data = compute.hold(sums)?;
+                if ignored.starts_with("signal") {
+                    compute.busy_for(lateness());
+                }
+                ctx.on_stream().send(&data, 1)?.wait()
+            }
+            (_, "send") => {
+                if ignored.starts_with("gate") {
+                    std::thread::sleep(lateness());
+                }
+                ctx.recv(&mut values, 0).map(|()| assert!(values == sums, "wrong sums"))
+            }
+            (0, _) => {
+                let mut data = compute.hold(values)?;
+                ctx.on_stream().recv(&mut data, 1)?;
+                check(&ctx, &data)
+            }
+            _ => {
+                let data = compute.hold(sums)?;
+                std::thread::spawn(|| {
+                    std::thread::sleep(lateness());
+                    mock::<u8, ()>("mock_let_late_copy", 0);
+                });
+                ctx.send(&data, 0)
+            }
         }
-        let mut data = compute.hold(values)?;
-        ctx.on_stream().recv(&mut data, 1)?;
-        check(&ctx, &data)
     });
     let job = job.on(&[1, 1]);
     let waits = [
