@@ -244,7 +244,8 @@ fn the_doctor_shows_sites_and_the_plan_and_suggests_an_idle_card() {
     let mut job = Job::of(|_| Ok(()));
     job.program =
         ["sh", "-c", "\"$0\" doctor || true", env!("CARGO_BIN_EXE_tierce")].map(Into::into).into();
-    let options = "-w 2,1 -i 2 -r 200mbit -D 15";
+    // The far links take longer to measure than a call waits without a warning.
+    let options = "-w 2,1 -i 2 -r 200mbit -D 30";
     let Some(text) = on_cluster(&job, options, &[0, 2, 1], ["", ""]) else { return };
     for words in [
         "3 ranks on 3 nodes, at 2 sites",
@@ -258,4 +259,5 @@ fn the_doctor_shows_sites_and_the_plan_and_suggests_an_idle_card() {
     ] {
         assert!(text.contains(words), "{words} is not in {text}");
     }
+    assert!(!text.contains("has waited"), "{text}");
 }

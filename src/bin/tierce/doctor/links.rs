@@ -79,9 +79,28 @@ pub fn measure(ctx: &HeterParallelContext, from: usize, to: usize) -> Result<Mea
             }
         }
     }
-    ctx.broadcast(&mut found, from)?;
-    let [round_trip, rate, flows] = found;
+    let [round_trip, rate, flows] = share(ctx, found, from)?;
     Ok(Measurement { round_trip, rate, flows })
+}
+
+/// Gives every rank what `from` has found, by way of rank 0. A far link takes so long to measure that a
+/// broadcast would warn and then time out, so the other ranks wait in a probe, which does neither.
+fn share(ctx: &HeterParallelContext, mut found: [f64; 3], from: usize) -> Result<[f64; 3]> {
+    if ctx.rank() == from && from != 0 {
+        ctx.send(&found, 0)?;
+    }
+    let sender = if ctx.rank() == 0 { from } else { 0 };
+    if sender != ctx.rank() {
+        ctx.probe(sender, 0, Duration::MAX)?;
+        ctx.recv(&mut found, sender)?;
+    }
+    if ctx.rank() == 0 {
+        let sends: Vec<_> = (1..ctx.world_size()).map(|to| ctx.start_send(found, to)).collect();
+        for send in sends {
+            send.wait()?;
+        }
+    }
+    Ok(found)
 }
 
 /// Among links of one kind, each with its remedy.
