@@ -92,6 +92,7 @@ impl Dialler {
     ) -> Dialled {
         let routes: Vec<_> = cards.into_iter().flat_map(|card| self.routes(peer, card)).collect();
         let mut pause = Duration::from_millis(1);
+        let mut patience = PATIENCE + 4 * self.round_trip();
         loop {
             let (socket, route) = match self.connect(&routes).await {
                 Ok(connected) => connected,
@@ -103,11 +104,13 @@ impl Dialler {
                 Ok::<_, Failure>(outcome(greeted.ask(&self.hello(purpose)).await?, purpose))
             };
             // Any failure of a handshake could be the network's doing.
-            match timeout(PATIENCE + 4 * self.round_trip(), handshake).await {
+            match timeout(patience, handshake).await {
                 Ok(Ok(Some(dialled))) => return dialled,
                 Ok(Err(failure)) if pause < RETRY => {
                     log_aside!(DEBUG, "calling {} again, after: {failure}", route.target);
                 }
+                // A peer with a long queue would otherwise answer only calls that have been given up.
+                Err(_) => patience *= 2,
                 _ => {}
             }
             sleep(pause).await;

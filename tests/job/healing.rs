@@ -76,6 +76,14 @@ fn connections_may_end_at_any_byte_from_the_first_to_the_last() {
 }
 
 #[test]
+fn a_rank_that_answers_every_call_late_is_still_reached() {
+    // A caller's first try lasts three seconds.
+    const LATE: Harm = Harm::Queue(Duration::from_secs(4));
+    let job = Job::of_process(|| check_sum(&relay::join()?));
+    Relay::new(&job, 2, &[LATE]).job.succeeds();
+}
+
+#[test]
 fn one_reset_is_one_warning_at_each_end() {
     let job = Job::of(|ctx| {
         check_sum(&ctx)?;

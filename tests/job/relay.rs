@@ -20,6 +20,8 @@ pub enum Harm {
     Change,
     /// The bytes before it come again.
     Replay,
+    /// Its first byte waits this long, as in the queue of a busy rank.
+    Queue(Duration),
 }
 
 /// Each rank is a node, whose public address leads to the relay.
@@ -83,6 +85,9 @@ const JOINING_BYTES: usize = 1000;
 
 fn pass_on([mut from, mut to]: [TcpStream; 2], harm: Harm, place: usize) -> Vec<u8> {
     to.set_nodelay(true).unwrap();
+    if let Harm::Queue(time) = harm {
+        thread::sleep(time);
+    }
     let mut recording = Vec::new();
     let mut buffer = vec![0; 64 << 10];
     while let Ok(read @ 1..) = from.read(&mut buffer) {
