@@ -29,6 +29,7 @@ mod reshard;
 mod resources;
 mod results;
 mod running;
+mod scale;
 mod sharing;
 mod signals;
 mod soak;

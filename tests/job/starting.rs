@@ -268,16 +268,3 @@ fn a_rank_that_runs_out_of_files_drops_its_oldest_silent_caller() {
     let _silent = silent_callers(&job.port, 60);
     assert!(!host.text().contains("cannot accept"), "{}", host.text());
 }
-
-#[test]
-fn two_hundred_ranks_need_fewer_than_1024_files() {
-    let job = Job::of(sum_and_tell).after_shell("ulimit -n 1024");
-    job.on(&[200]).succeeds();
-    job.on(&[1; 200]).succeeds();
-}
-
-#[test]
-fn many_ranks_may_leave_while_the_last_are_still_joining() {
-    let job = Job::of(|ctx| ctx.group(&(0..ctx.world_size()).collect::<Vec<_>>()).map(drop));
-    job.on(&[1; 200]).succeeds();
-}
