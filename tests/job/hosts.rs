@@ -8,7 +8,11 @@ use crate::{
     reference::check_sum,
 };
 use rustix::process::{Pid, Signal, kill_process};
-use std::{os::unix::fs::PermissionsExt, path::PathBuf, process::Command};
+use std::{
+    os::unix::{fs::PermissionsExt, process::CommandExt},
+    path::PathBuf,
+    process::Command,
+};
 use tempfile::TempDir;
 
 /// As ssh does, it prints a banner, and starts a shell with another folder and no variables.
@@ -158,8 +162,11 @@ fn no_process_outlives_the_launcher_or_its_connection() {
             .tierce("run --hosts a:1,b:1 --grace 1")
             .args(["--", "sh", "-c", STUBBORN])
             .env("TIERCE_PEER_TIMEOUT", "3")
+            // The kernel would resume a stopped launcher in the test's group if that were orphaned.
+            .process_group(0)
             .spawn_logged();
         let pids = await_pids(&launcher, 4);
+        println!("sending {signal:?} to {victim}");
         match victim {
             "launcher" => launcher.signal(signal),
             host => send(&hosts.agent(host), signal),
