@@ -8,7 +8,7 @@ use crate::{
     recovery::recover,
     reference::check_sum,
 };
-use rustix::process::{Signal, getpid, kill_process};
+use rustix::process::Signal;
 use std::{thread::sleep, time::Duration};
 
 /// Ranks 0 and 1 are on the host 127.0.0.1, and rank 2 is on 127.0.0.2.
@@ -25,8 +25,9 @@ fn assert_last_line(launcher: Process, start: &str) {
     assert!(!status.success() && last.starts_with(&format!("tierce: {start}")), "{text}");
 }
 
+/// A signal to the whole process could go to another thread, and let this one make its next call.
 fn freeze() {
-    kill_process(getpid(), Signal::STOP).unwrap();
+    signal_hook::low_level::raise(Signal::STOP.as_raw()).unwrap();
 }
 
 #[test]
