@@ -34,13 +34,17 @@ impl Port {
 }
 
 /// Polls until `ready` gives something.
-pub fn eventually<T>(what: &str, mut ready: impl FnMut() -> Option<T>) -> T {
+pub fn eventually<T>(what: &str, ready: impl FnMut() -> Option<T>) -> T {
+    poll_until_deadline(ready).unwrap_or_else(|| panic!("gave up waiting for {what}"))
+}
+
+fn poll_until_deadline<T>(mut ready: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();
     loop {
-        if let Some(value) = ready() {
+        let value = ready();
+        if value.is_some() || start.elapsed() > DEADLINE {
             return value;
         }
-        assert!(start.elapsed() < DEADLINE, "gave up waiting for {what}");
         thread::sleep(Duration::from_millis(5));
     }
 }
@@ -219,7 +223,8 @@ impl Process {
     }
 
     pub fn await_text(&self, words: &str) {
-        eventually(words, || self.text().contains(words).then_some(()));
+        let found = poll_until_deadline(|| self.text().contains(words).then_some(()));
+        assert!(found.is_some(), "gave up waiting for {words:?}: {}", self.text());
     }
 
     pub fn id(&self) -> u32 {
@@ -231,7 +236,9 @@ impl Process {
     }
 
     pub fn end(mut self) -> (ExitStatus, String) {
-        (eventually("a process to end", || self.child.try_wait().unwrap()), self.text())
+        let status = poll_until_deadline(|| self.child.try_wait().unwrap());
+        let text = self.text();
+        (status.unwrap_or_else(|| panic!("gave up waiting for a process to end: {text}")), text)
     }
 }
 
